@@ -1,0 +1,93 @@
+"""PyTorch's own convolution on the same arrays as ours, and the hardware's measured limits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from cudnn_select.errors import UnsupportedError
+from cudnn_select.exercise import Exercise
+from cudnn_select.problem import Problem, dense_strides
+from cudnn_select.tuning import timer
+
+
+def configure(allow_tf32: bool) -> None:
+    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.allow_tf32 = allow_tf32
+
+
+def as_tensor(exercise: Exercise, array: Any) -> Any:
+    """A view with PyTorch's axes. A sequence gets a height of 1, so it can be channels-last."""
+    shape = exercise.layer.geometry.inward(array.shape)
+    if len(shape) == 3:
+        shape = (*shape[:2], 1, shape[2])
+    strides = dense_strides(shape, exercise.problem.channels_last)
+    return torch.from_dlpack(array).as_strided(shape, strides)
+
+
+def torch_call(exercise: Exercise) -> Callable[[], Any]:
+    """The function that a user calls for the forward pass, and the one that autograd calls."""
+    p, layer = exercise.problem, exercise.layer
+    if layer.transposed or p.mirrored or p.scaled or p.accumulates or not p.evenly_padded:
+        raise UnsupportedError("PyTorch has no single call for it")
+    a, b, out = (as_tensor(exercise, array) for array in (exercise.a, exercise.b, exercise.out))
+    flat = p.rank == 1
+    stride, dilation = (1,) * flat + p.stride, (1,) * flat + p.dilation
+    padding, groups = (0,) * flat + tuple(before for before, _ in p.padding), p.groups
+    if p.pass_ == "forward":
+        function = torch.nn.functional.conv3d if p.rank == 3 else torch.nn.functional.conv2d
+        bias = None if exercise.bias is None else torch.from_dlpack(exercise.bias)
+        return lambda: function(a, b, bias, stride, padding, dilation, groups)
+    backward, data = torch.ops.aten.convolution_backward.default, p.pass_ == "backward_data"
+    tensors = (a, out, b) if data else (b, a, out)
+    rest = (
+        None,
+        stride,
+        padding,
+        dilation,
+        False,
+        [0] * len(stride),
+        groups,
+        [data, not data, False],
+    )
+    return lambda: backward(*tensors, *rest)[0 if data else 1]
+
+
+def difference(ours: Any, theirs: Any) -> float:
+    return float((ours.double() - theirs.double()).norm() / theirs.double().norm())
+
+
+def _seconds(call: Callable[[], object]) -> float:
+    return timer.median(timer.compare({0: call}, 3)[0]).device
+
+
+def _product_rate(dtype: Any, tf32: bool, size: int) -> float:
+    torch.backends.cuda.matmul.allow_tf32 = tf32
+    matrix = torch.randn(size, size, device="cuda", dtype=dtype)
+    return 2 * size**3 / _seconds(lambda: matrix @ matrix)
+
+
+@dataclass(frozen=True)
+class Limits:
+    bandwidth: float  # bytes read plus bytes written, a second
+    matrix_rate: float  # operations a second
+    plain_rate: float
+
+    @classmethod
+    def measure(cls, dtype: str, allow_tf32: bool) -> Limits:
+        source = torch.randn(2**27, device="cuda")
+        target = torch.empty_like(source)
+        return cls(
+            2 * source.nbytes / _seconds(lambda: target.copy_(source)),
+            _product_rate(getattr(torch, dtype), allow_tf32, 4096),
+            _product_rate(torch.float32, False, 4096),
+        )
+
+    def floor(self, p: Problem) -> float:
+        """Seconds that the direct sum needs at least, from main memory. A warm L2 can beat it."""
+        depthwise = p.groups == p.c > 1 and p.dtype != "float64"
+        rate = self.plain_rate if depthwise else self.matrix_rate
+        return max(p.flops / rate, p.traffic / self.bandwidth)

@@ -1,0 +1,179 @@
+"""Workloads beside PyTorch with cudnn.benchmark = True, in one run, through the public calls.
+
+python benchmarks/versus_pytorch.py resnet50 irregular --config float16:NHWC --config tf32:NCHW
+"""
+
+from __future__ import annotations
+
+import itertools
+import json
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import peer
+import torch
+import typer
+
+from cudnn_select import Cache, CudnnSelectError
+from cudnn_select.exercise import Exercise, make_layer
+from cudnn_select.lowlevel.library import version_text
+from cudnn_select.policy import Policy
+from cudnn_select.problem import Pass
+from cudnn_select.tuning import timer
+from cudnn_select.tuning.check import tolerance
+from cudnn_select.workloads import load
+from cudnn_select.workloads.layer import Layer
+
+Row = dict[str, Any]
+SETS = 8  # of arrays, so that no side gains from seeing the same addresses again
+
+
+def rotating(calls: list[Callable[[], object]]) -> Callable[[], object]:
+    turns = itertools.cycle(calls)
+    return lambda: next(turns)()
+
+
+def device_times(calls: dict[str, Callable[[], object]], cold: bool) -> dict[str, float]:
+    return {
+        name: timer.median(runs).device for name, runs in timer.compare(calls, 5, cold=cold).items()
+    }
+
+
+def measure(layer: Layer, pass_: Pass, policy: Policy, cold: bool, **options: Any) -> Row:
+    conv, sets = (
+        make_layer(layer, policy, **options),
+        [Exercise(layer, pass_, i) for i in range(SETS)],
+    )
+    calls: dict[str, list[Callable[[], object]]] = {
+        "torch": [peer.torch_call(each) for each in sets],
+        "ours": [each.call(conv, allocate=True) for each in sets],
+        "ours_out": [each.call(conv) for each in sets],
+    }
+    began = time.perf_counter()
+    result = calls["ours"][0]()
+    row: Row = {"name": layer.name, "pass": pass_, "count": layer.count}
+    row |= {"first_call": time.perf_counter() - began, "choice": conv.choice(pass_).name}
+    row["error"] = sets[0].error(result)
+    row["difference"] = peer.difference(peer.as_tensor(sets[0], result), calls["torch"][0]())
+    allowed = tolerance(sets[0].problem.dtype, policy.allow_tf32)
+    row["right"] = row["error"] < allowed and row["difference"] < 2 * allowed
+    del result
+    pair = {name: calls[name][0] for name in ("torch", "ours")}
+    row["device"] = device_times(pair, False)
+    if cold:
+        row["cold"] = device_times(pair, True)
+
+    turns = {name: rotating(each) for name, each in calls.items()}
+    expected = timer.Timing(0, 30e-6)
+    rounds = 4 if row["device"]["torch"] < 1e-3 else 2
+    runs = timer.shuffled_rounds(
+        turns, rounds, lambda name: timer.burst(turns[name], expected, 1, 2 * SETS)
+    )
+    row["host"] = {name: timer.median(each[1:]).host for name, each in runs.items()}
+    row["ranking"] = [vars(trial) for trial in conv.choice(pass_).ranking]
+    return row
+
+
+def speedup(row: Row, kind: str = "device") -> float:
+    return float(row[kind]["torch"] / row[kind]["ours"])
+
+
+def show(row: Row) -> None:
+    times = (*row["device"].values(), *row["host"].values())
+    torch_us, ours_us, *host = (seconds * 1e6 for seconds in times)
+    print(
+        f"{row['name']:18} {row['pass']:15} {torch_us:8.1f} {ours_us:8.1f} {speedup(row):6.2f}x "
+        f"{row['device']['ours'] / row['floor']:6.1f}x "
+        + "".join(f"{us:6.1f}" for us in host)
+        + f" {row['error']:8.1e} {row['choice'].partition(':')[0]}{'' if row['right'] else '  WRONG'}",
+        flush=True,
+    )
+
+
+def summarise(rows: list[Row]) -> None:
+    for kind in ("device", "cold") if "cold" in rows[0] else ("device",):
+        theirs, ours = (sum(r["count"] * r[kind][side] for r in rows) for side in ("torch", "ours"))
+        mean = statistics.geometric_mean(speedup(row, kind) for row in rows)
+        worst = min(rows, key=lambda row: speedup(row, kind))
+        print(
+            f"{'cold' if kind == 'cold' else 'warm'} L2: summed {theirs * 1e6:.0f} us against our "
+            f"{ours * 1e6:.0f} us, {theirs / ours:.3f}x; geometric mean {mean:.3f}x; "
+            f"worst {speedup(worst, kind):.2f}x ({worst['name']} {worst['pass']})"
+        )
+    if forward := [row["host"] for row in rows if row["pass"] == "forward"]:
+        theirs, ours, out = (
+            statistics.median(host[side] for host in forward) for side in forward[0]
+        )
+        print(
+            f"host time of a forward call, median: PyTorch {theirs * 1e6:.1f} us, ours "
+            f"{ours * 1e6:.1f} us ({ours / theirs:.2f}), with out= {out * 1e6:.1f} us ({out / theirs:.2f})"
+        )
+    furthest = sorted(rows, key=lambda row: row["floor"] / row["device"]["ours"])[:5]
+    ratios = (f"{r['name']} {r['pass']} {r['device']['ours'] / r['floor']:.1f}x" for r in furthest)
+    print("furthest from the limit:", ", ".join(ratios))
+    print(
+        f"right: {sum(row['right'] for row in rows)} of {len(rows)}; largest error "
+        f"{max(row['error'] for row in rows):.1e}; first call, with tuning and compiling: "
+        f"{statistics.mean(row['first_call'] for row in rows):.2f} s on average\n",
+        flush=True,
+    )
+
+
+def main(
+    workloads: Annotated[list[str], typer.Argument(help="Built-in names or files.")],
+    config: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="DTYPE:LAYOUT, with tf32 as a dtype. Default: float16:NHWC and tf32:NCHW."
+        ),
+    ] = None,
+    algo: str = "timed",
+    time_budget: float = 1.0,
+    cold: Annotated[bool, typer.Option(help="Also time with a cold L2 cache.")] = False,
+    cache: Annotated[Path | None, typer.Option(help="Keep choices here; else tune afresh.")] = None,
+    output: Annotated[Path | None, typer.Option(help="Write every figure as JSON.")] = None,
+) -> None:
+    results, failed, choices = [], False, Cache(cache)
+    for setting, workload in itertools.product(config or ["float16:NHWC", "tf32:NCHW"], workloads):
+        precision, _, layout = setting.partition(":")
+        tf32 = precision == "tf32"
+        dtype, policy = (
+            "float32" if tf32 else precision,
+            Policy(allow_tf32=tf32, time_budget=time_budget),
+        )
+        peer.configure(tf32)
+        limits, gpu = peer.Limits.measure(dtype, tf32), torch.cuda.get_device_name()
+        print(
+            f"{workload}, {precision} {layout}, {algo}: {gpu}, cuDNN {version_text()}, PyTorch "
+            f"{torch.__version__}\nmeasured limits: copy {limits.bandwidth / 1e9:.0f} GB/s, matrix "
+            f"{limits.matrix_rate / 1e12:.0f} TFLOP/s, plain float32 {limits.plain_rate / 1e12:.0f}"
+            f" TFLOP/s\n{'':34}   device us: PyTorch, ours; speed-up; over the limit; "
+            "host us: PyTorch, ours, with out=; error"
+        )
+        rows = []
+        for layer in load.settled(load.read(workload), dtype=dtype, layout=layout or "NCHW"):
+            for pass_ in layer.passes:
+                try:
+                    row = measure(layer, pass_, policy, cold, algo=algo, cache=choices)
+                except CudnnSelectError as error:
+                    print(f"{layer.name:18} {pass_:15} FAILED: {error}")
+                    failed = True
+                    continue
+                rows.append(row | {"floor": limits.floor(layer.problem(pass_))})
+                show(rows[-1])
+        if rows:
+            summarise(rows)
+        failed |= not all(row["right"] for row in rows)
+        results.append(
+            {"workload": workload, "config": setting, "algo": algo, "gpu": gpu, "rows": rows}
+        )
+        if output:
+            output.write_text(json.dumps(results))
+    raise typer.Exit(int(failed))
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,224 @@
+"""Our own depthwise kernels as a candidate; kernels/depthwise.cuh describes how they work."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import prod
+from typing import Any, NamedTuple
+
+from ..errors import ArgumentError
+from ..problem import ROLES, Problem, Role, ceil_div, round_up
+from ..runtime.context import Context
+from ..runtime.kernels import INDEX_LIMIT, KernelCall, Source, divisor, widest_vector
+from . import sums
+from .base import Builder, Launch, require
+
+_THREADS = 128
+_SHARED_BYTES = 48 * 1024
+_MOST_SUMS = 128  # that a thread holds in registers
+_FILTER_BLOCKS = 1024  # fixed, so that the order of the sums is the same on every GPU
+
+
+class _Axis(NamedTuple):
+    size: int
+    out_size: int
+    taps: int
+    stride: int
+    pad: int
+    tap_step: int
+
+
+def _axes(p: Problem) -> tuple[_Axis, _Axis]:
+    """The unrolled axis and the looped one."""
+    steps = (p.kernel[-1], 1)[-p.rank :]
+    befores = [before for before, _ in p.padding]
+    found = list(map(_Axis, p.size, p.out_size, p.kernel, p.stride, befores, steps))
+    height, width = [_Axis(1, 1, 1, 1, 0, 0), *found][-2:]
+    return (width, height) if _channels_last(p) else (height, width)
+
+
+def _channels_last(p: Problem) -> bool:
+    return p.channels_last and p.k > 1
+
+
+def applies(problem: Problem) -> bool:
+    p = problem
+    if p.groups != p.c or p.rank > 2 or p.dtype == "float64":
+        return False
+    small = max(map(p.elements, ROLES)) < INDEX_LIMIT // 2
+    return small and max(p.dilation) == 1 and max(p.stride) <= 2 and max(p.kernel) <= 32
+
+
+def _widest(p: Problem) -> int:
+    """The most channels that one thread can take."""
+    return widest_vector(p.itemsize, p.alignment, p.c) if _channels_last(p) and p.k == p.c else 1
+
+
+def _lanes(vectors: int, most: int) -> int:
+    """Threads across the channels: few idle ones, and whole sectors."""
+
+    def idle(lanes: int) -> float:
+        covered = round_up(vectors, lanes) / vectors * _THREADS / (_THREADS // lanes * lanes)
+        return covered * (1 if lanes == vectors or lanes % 8 == 0 else 1.2) * (1 + 1 / lanes)
+
+    return min(range(1, min(vectors, most) + 1), key=idle)
+
+
+@dataclass(frozen=True)
+class Depthwise:
+    """A thread takes `looped` by `unrolled` outputs of `vector` channels.
+
+    In the filter gradient `looped` counts rows of taps instead.
+    """
+
+    looped: int
+    unrolled: int
+    vector: int
+
+    @property
+    def name(self) -> str:
+        return f"depthwise{self.looped}x{self.unrolled}v{self.vector}"
+
+    def kernel(self, p: Problem) -> tuple[KernelCall, int]:
+        """The launch, and how many rows of partial sums it writes if it is a filter gradient."""
+        require(
+            applies(p),
+            "it needs one input channel a group, 1-D or 2-D, stride 1 or 2, no dilation, "
+            "a kernel of up to 32 a side, and a dtype other than float64",
+        )
+        require(_widest(p) % self.vector == 0, f"these channels allow at most v{_widest(p)}")
+        u, v = _axes(p)
+        last, backward, filter_ = _channels_last(p), p.written == "x", p.written == "w"
+        held = self.looped * (u.taps if filter_ else self.unrolled) * self.vector
+        require(max(held, self.unrolled) <= _MOST_SUMS, "the tile does not fit in registers")
+        whole = not (self.unrolled % u.stride or self.looped % v.stride)
+        require(whole or not backward, "its tile must be a multiple of the stride")
+
+        channels, taps = p.c if backward else p.k, prod(p.kernel)
+        staged = last and p.k == p.c and not filter_
+        most = min(64, _SHARED_BYTES // (4 * taps * self.vector) - 1) if staged else 64
+        require(most > 0, "the weights do not fit in shared memory")
+        lanes = _lanes(channels // self.vector, most) if last else 1
+        strips = ceil_div(channels // self.vector, lanes) if last or filter_ else 1
+        down = _THREADS // lanes
+        placement, (tiles_u, tiles_v), wrapped = self._placement(p, u, v)
+        tiles = p.n * tiles_u * tiles_v * (1 if last or filter_ else channels)
+        rounds = ceil_div(tiles, down)
+        if filter_:
+            tap_groups = ceil_div(v.taps, self.looped)
+            turns = max(min(4, rounds), rounds * strips * tap_groups // _FILTER_BLOCKS)
+            shared = 4 * _THREADS * self.vector * u.taps
+            require(shared <= _SHARED_BYTES, "the sums do not fit in shared memory")
+        else:
+            tap_groups, turns = 1, max(1, min(4, rounds * strips // 4096)) if staged else 1
+            shared = 4 * taps * (lanes | 1) * self.vector if staged else 0
+        parts = ceil_div(rounds, turns)
+
+        sign = -1 if p.mirrored else 1
+        fields = (
+            *(placement, (taps - 1) * p.mirrored, sign * u.tap_step, sign * v.tap_step),
+            *map(divisor, (tiles_u, tiles_v, channels, p.k // p.c, lanes, strips)),
+            *(down, tiles, down * turns),
+        )
+        macros = {
+            **{"TAPS_U": u.taps, "TAPS_V": v.taps, "STRIDE_U": u.stride, "STRIDE_V": v.stride},
+            **{"TILE_U": self.unrolled, "TILE_V": self.looped, "VECTOR": self.vector},
+            **{"CHANNELS_LAST": int(last), "WRAPPED": int(wrapped)},
+            **{"BACKWARD": int(backward), "STAGED": int(staged)},
+        }
+        file, name = ("filter", "correlate") if filter_ else ("data", "convolve")
+        source = Source(sums.KERNELS / f"depthwise_{file}.cu", p.dtype, tuple(macros.items()))
+        grid = strips * parts, tap_groups
+        return KernelCall(source, name, grid, fields, shared, _THREADS), parts
+
+    def _placement(self, p: Problem, u: _Axis, v: _Axis) -> tuple[Any, tuple[int, int], bool]:
+        """The kernel's two images and origins, the tiles on each axis, and whether it wraps."""
+        backward, last = p.written == "x", _channels_last(p)
+        tile = self.unrolled, 1 if p.written == "w" else self.looped
+        if backward:  # tiles start where the taps' pattern does
+            reads = [x.pad // x.stride - (x.taps - 1) // x.stride for x in (u, v)]
+            writes = [-(x.pad % x.stride) for x in (u, v)]
+            extent = [u.size - writes[0], v.size - writes[1]]
+        else:
+            reads, writes, extent = [-u.pad, -v.pad], [0, 0], [u.out_size, v.out_size]
+        wrapped = not last and u.size == u.out_size == u.taps == u.stride == 1
+        pitches: dict[Role, int] = {}
+        if wrapped:
+            row = round_up(min(_THREADS * tile[1], ceil_div(extent[1], tile[0])), tile[1])
+            extent = [ceil_div(extent[1], row), row]
+            pitches["x"], pitches["y"] = (
+                (row, row // v.stride) if backward else (row * v.stride, row)
+            )
+
+        def image(role: Role) -> tuple[int, ...]:
+            sizes = (u.size, v.size) if role == "x" else (u.out_size, v.out_size)
+            channels, pixels = p.shape(role)[1], prod(sizes)
+            steps = (channels, sizes[0] * channels, 1) if last else (sizes[1], 1, pixels)
+            return *sizes, pitches.get(role, steps[0]), *steps[1:], channels * pixels
+
+        images = (image("y"), image("x")) if backward else (image("x"), image("y"))
+        tiles = ceil_div(extent[0], tile[0]), ceil_div(extent[1], tile[1])
+        return (images, reads, writes), tiles, wrapped
+
+    def prepare(self, problem: Problem, builder: Builder, alpha: float, beta: float) -> Launch:
+        kernel, parts = self.kernel(problem)
+        if problem.written != "w":
+            launch = kernel.bind(alpha, alpha, beta)
+            return Launch(lambda c, a, b, out, bias, _: launch(c.stream, a, b, out, bias))
+        # A tile that overhangs dy multiplies inputs by zeros.
+        require(not builder.policy.strict_nan, "it spreads Inf and NaN, and strict_nan is True")
+        count, begin = problem.elements("w"), kernel.bind()
+        finish = sums.sum_partials(problem.dtype, count, parts).bind(alpha=alpha, beta=beta)
+
+        def run(context: Context, x: int, dy: int, out: int, bias: int, workspace: int) -> None:
+            begin(context.stream, x, dy, workspace, 0)
+            finish(context.stream, workspace, 0, out, 0)
+
+        return Launch(run, 4 * count * parts, ("SPREADS_NAN",))
+
+
+def _tiles(p: Problem) -> Iterator[Depthwise]:
+    u, v = _axes(p)
+    backward = p.written == "x"
+    step_u, step_v = (u.stride, v.stride) if backward else (1, 1)
+    extent = u.size + u.pad % u.stride if backward else u.out_size
+
+    def fitted(length: int) -> int:
+        """`length`, or 7/8 of it where that covers the axis with less waste."""
+        options = [n for n in (length, length * 7 // 8) if n % step_u == 0 and n > 3]
+        return min(options, key=lambda n: round_up(extent, n)) if extent > 1 else length
+
+    if not _channels_last(p):
+        for length in (8, 16):
+            rows = ceil_div(v.taps, ceil_div(v.taps * u.taps, 64))
+            yield Depthwise(rows if p.written == "w" else step_v, fitted(length), 1)
+        if p.written != "w" and v.taps > 3 and u.taps > 1:
+            yield Depthwise(2, fitted(8), 1)
+        return
+    widths = (8, 4, 2) if u.taps * v.taps <= 9 else (4, 2, 1)
+    for vector in dict.fromkeys(min(width, _widest(p)) for width in widths):
+        if p.written == "w":
+            rows = ceil_div(v.taps, ceil_div(v.taps * u.taps * vector, 100))
+            yield Depthwise(rows, fitted(4 if vector == 8 else 8 if vector > 1 else 16), vector)
+        elif v.out_size == v.size == v.stride == 1:
+            yield Depthwise(1, 8 if vector > 2 else 16, vector)
+        else:
+            looped, unrolled = {8: (2, 4), 4: (2, 8), 2: (4, 8), 1: (4, 16)}[vector]
+            strided = u.stride > 1 and not backward
+            yield Depthwise(looped, fitted(4 if strided else unrolled), vector)
+
+
+def propose(problem: Problem, builder: Builder) -> Iterator[Depthwise]:
+    if applies(problem) and problem.k <= 8 * problem.c:
+        yield from dict.fromkeys(_tiles(problem))
+
+
+def parse(name: str) -> Depthwise | None:
+    if not name.startswith("depthwise"):
+        return None
+    match = re.fullmatch(r"depthwise([1-9]\d?)x([1-9]\d?)v([1248])", name)
+    if not match:
+        raise ArgumentError(f"{name!r} needs a tile and a vector width, as in depthwise2x8v4")
+    return Depthwise(*map(int, match.groups()))

@@ -1,0 +1,264 @@
+"""The layers: a convolution's geometry and policy. The caller owns the weights."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from . import dispatch
+from .binding import NAMES, Binding, bind, bind_bias_gradient
+from .dispatch import Call, Request
+from .errors import ArgumentError, ArgumentTypeError
+from .geometry import LAYOUTS, Geometry, PaddingArgument, PerAxis, one_of
+from .lowlevel.native import dtype_name
+from .policy import Policy, parse_size
+from .prepared import Prepared
+from .problem import Shape, as_pass
+from .runtime.arrays import Array
+from .tuning.algo import AlgoArgument
+from .tuning.cache import Cache
+from .tuning.choice import Choice
+from .tuning.selector import Selector
+
+
+class Conv:
+    """A convolution that finds the fastest correct way to run each shape that it is given.
+
+    Every pass computes ``out = alpha * (result + bias) + beta * out`` on CuPy's current stream.
+    With ``beta=0`` the old `out` is never read. Any thread may use a layer.
+
+    Parameters
+    ----------
+    stride, dilation : int or one int per axis
+    padding : int, one int or (before, after) pair per axis, "valid", "same" or "full"
+        "same" gives ceil(size / stride) outputs, with the odd cell of padding after.
+    groups : int
+    mode : {"cross_correlation", "convolution"}
+        "convolution" flips the kernel.
+    layout : {"NCHW", "NHWC"}
+        The order of the axes. The order in memory is read from the first argument's strides.
+    algo : str or dict of str by pass
+        A mode, such as "timed", "heuristic", "adaptive" or "exhaustive", or a candidate's name.
+    workspace_limit : int, str or None
+        Bytes, or text such as "8MiB". None allows what is free.
+    allow_tf32 : bool
+        Lets float32 be multiplied with TF32's 10-bit mantissa.
+    deterministic : bool
+        The same bits on every run: the pin, else cuDNN's first deterministic candidate.
+    strict_nan : bool
+        Bars candidates that spread an Inf or NaN beyond the outputs that depend on it.
+    time_budget : float
+        Seconds that "timed" may spend on one new problem and pass.
+    cache : Cache or None
+        Where choices are stored; None is the shared cache.
+    """
+
+    rank: ClassVar[int]
+    transposed: ClassVar[bool] = False
+
+    def __init__(
+        self,
+        *positional: Any,
+        stride: PerAxis = 1,
+        padding: PaddingArgument = 0,
+        output_padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        mode: str = "cross_correlation",
+        layout: str = "NCHW",
+        algo: AlgoArgument = "timed",
+        workspace_limit: int | str | None = None,
+        allow_tf32: bool = False,
+        deterministic: bool = False,
+        strict_nan: bool = False,
+        time_budget: float = 1.0,
+        cache: Cache | None = None,
+    ) -> None:
+        if positional:
+            name = type(self).__name__
+            raise ArgumentTypeError(
+                f"{name} takes only keyword arguments, as in {name}(stride=1, padding=1). It holds "
+                "no weights: channels and kernel size come from the w that you pass to each call"
+            )
+        if cache is not None and not isinstance(cache, Cache):
+            raise ArgumentTypeError(f"cache must be a Cache, as in Cache({cache!r})")
+        self._geometry = Geometry.of(
+            self.rank,
+            stride=stride,
+            padding=padding,
+            dilation=dilation,
+            groups=groups,
+            mode=mode,
+            layout=layout,
+            transposed=self.transposed,
+            output_padding=output_padding,
+        )
+        limit = parse_size(workspace_limit)
+        policy = Policy(limit, allow_tf32, deterministic, strict_nan, time_budget)
+        self._selector = Selector(algo, policy, cache)
+        self._token, self._last = object(), threading.local()
+        g = self._geometry
+        self._arguments: dict[str, Any] = {
+            **{
+                name: getattr(g, name)
+                for name in ("stride", "padding", "output_padding", "dilation")
+            },
+            **{"groups": g.groups, "mode": mode, "layout": layout},
+            **{
+                "algo": algo if isinstance(algo, str) else dict(algo),
+                **vars(policy),
+                "cache": cache,
+            },
+        }
+
+    def forward(
+        self,
+        x: Array,
+        w: Array,
+        bias: Array | None = None,
+        *,
+        out: Array | None = None,
+        alpha: float = 1,
+        beta: float = 0,
+    ) -> Array:
+        """Convolve `x` with `w`, and add one `bias` to each output channel."""
+        return dispatch.run(self, "forward", x, w, bias, None, out, alpha, beta)
+
+    __call__ = forward
+
+    def backward_data(
+        self,
+        dy: Array,
+        w: Array,
+        x_shape: Sequence[int],
+        *,
+        out: Array | None = None,
+        alpha: float = 1,
+        beta: float = 0,
+    ) -> Array:
+        """The gradient of x, from that of the result."""
+        return dispatch.run(self, "backward_data", dy, w, None, x_shape, out, alpha, beta)
+
+    def backward_filter(
+        self,
+        x: Array,
+        dy: Array,
+        w_shape: Sequence[int],
+        *,
+        out: Array | None = None,
+        alpha: float = 1,
+        beta: float = 0,
+    ) -> Array:
+        """The gradient of w, from that of the result."""
+        return dispatch.run(self, "backward_filter", x, dy, None, w_shape, out, alpha, beta)
+
+    def backward_bias(
+        self, dy: Array, *, out: Array | None = None, alpha: float = 1, beta: float = 0
+    ) -> Array:
+        """The gradient of the bias: `dy` summed over every axis but its channels."""
+        return dispatch.run(self, "backward_bias", dy, dy, None, None, out, alpha, beta)
+
+    def output_shape(self, x_shape: Sequence[int], w_shape: Sequence[int]) -> Shape:
+        """The shape of the forward result. This needs no GPU."""
+        problem = self._geometry.problem("forward", x_shape, w_shape, "float32")
+        return self._geometry.output_shape(problem)
+
+    def prepare(
+        self,
+        pass_: str,
+        x_shape: Sequence[int],
+        w_shape: Sequence[int],
+        dtype: Any,
+        *,
+        bias: bool = False,
+        alpha: float = 1,
+        beta: float = 0,
+        memory_order: str | None = None,
+    ) -> Prepared:
+        """Choose now, run later. Every pass takes the shapes of x and w.
+
+        `memory_order` is "NCHW" or "NHWC", and defaults to the layer's `layout`.
+        """
+        pass_, geometry = as_pass(pass_), self._geometry
+        if not isinstance(bias, bool) or (bias and pass_ != "forward"):
+            raise ArgumentError("bias is True or False here, and only the forward pass has one")
+        alpha, beta = dispatch.scalar(alpha, "alpha"), dispatch.scalar(beta, "beta")
+        order = one_of(memory_order or geometry.layout, "memory_order", LAYOUTS)
+        problem = geometry.problem(
+            *(pass_, x_shape, w_shape, dtype_name(dtype)),
+            channels_last=order == "NHWC",
+            bias=bias,
+            scaled=alpha != 1,
+            accumulates=beta != 0,
+        )
+        return Prepared(Binding(geometry, self._selector, pass_, problem, alpha, beta))
+
+    def choice(self, pass_: str = "forward") -> Choice:
+        """What this thread's last call of a pass ran, and what lost to it."""
+        choice: Choice | None = getattr(self._last, as_pass(pass_), None)
+        if choice is None:
+            raise ArgumentError(f"this thread has not run the layer's {pass_} pass yet")
+        return choice
+
+    def __repr__(self) -> str:
+        defaults = type(self)()._arguments
+        changed = (f"{k}={v!r}" for k, v in self._arguments.items() if v != defaults[k])
+        return f"{type(self).__name__}({', '.join(changed)})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self._arguments
+
+    def __setstate__(self, arguments: dict[str, Any]) -> None:
+        Conv.__init__(self, **arguments)
+
+    def _names(self, pass_: str) -> tuple[str, str]:
+        return NAMES[pass_]
+
+    def _resolve(self, request: Request, calls: int) -> Call:
+        if request.pass_ == "backward_bias":
+            return bind_bias_gradient(self._geometry, request)
+        binding = bind(self._geometry, self._selector, as_pass(request.pass_), request)
+        return binding.call(binding.select(calls))
+
+
+class Conv1d(Conv):
+    rank = 1
+
+
+class Conv2d(Conv):
+    rank = 2
+
+
+class Conv3d(Conv):
+    rank = 3
+
+
+class ConvTranspose(Conv):
+    """The adjoint of a convolution, with the same arguments and passes.
+
+    It takes w as (C, K / groups, ...), or (C, ..., K / groups) in NHWC. `output_padding` adds
+    cells after the result on each axis. "same" padding gives size * stride outputs.
+    """
+
+    transposed = True
+
+
+class ConvTranspose1d(ConvTranspose):
+    rank = 1
+
+
+class ConvTranspose2d(ConvTranspose):
+    rank = 2
+
+
+class ConvTranspose3d(ConvTranspose):
+    rank = 3
+
+
+LAYERS: dict[tuple[int, bool], type[Conv]] = {
+    (layer.rank, layer.transposed): layer
+    for layer in (Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d)
+}
+for _layer in LAYERS.values():
+    _layer.__doc__ = ConvTranspose.__doc__ if _layer.transposed else Conv.__doc__

@@ -1,0 +1,74 @@
+"""The CUDA driver's calls about graph capture."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from ..errors import CudnnError
+from .library import ffi
+
+#: The constants that we use, under their C names.
+CONSTANTS = {
+    "CU_STREAM_CAPTURE_MODE_RELAXED": 2,
+    "CU_USER_OBJECT_NO_DESTRUCTOR_SYNC": 1,
+    "CU_GRAPH_USER_OBJECT_MOVE": 1,
+}
+
+
+@functools.cache
+def _driver() -> Any:
+    return ffi.dlopen("libcuda.so.1")
+
+
+def _call(function: str, *arguments: object) -> None:
+    if status := getattr(_driver(), function)(*arguments):
+        name = ffi.new("char **")
+        unknown = _driver().cuGetErrorName(status, name)
+        raise CudnnError(function, f"error {status}" if unknown else ffi.string(name[0]).decode())
+
+
+@contextlib.contextmanager
+def relaxed_capture() -> Iterator[None]:
+    """Let this thread allocate and load modules while a stream is being captured."""
+    mode = ffi.new("int *", CONSTANTS["CU_STREAM_CAPTURE_MODE_RELAXED"])
+    _call("cuThreadExchangeStreamCaptureMode", mode)
+    try:
+        yield
+    finally:
+        _call("cuThreadExchangeStreamCaptureMode", mode)
+
+
+def capture_of(stream: int) -> tuple[int, Any]:
+    """The id of the capture that `stream` is in, and its graph."""
+    status, number, graph = ffi.new("int *"), ffi.new("uint64_t *"), ffi.new("CUgraph *")
+    arguments = ffi.cast("CUstream", stream), status, number, graph, *[ffi.NULL] * 3
+    _call("cuStreamGetCaptureInfo_v3", *arguments)
+    return int(number[0]), graph[0]
+
+
+class GraphWatch:
+    """Tells when a graph, and every executable made from it, is gone. Keep it until then."""
+
+    def __init__(self, graph: Any) -> None:
+        # The driver calls back on a thread of its own, perhaps after Python has shut down. So the
+        # callback is plain C: sem_post, on memory that Python's shutdown does not free.
+        self._libc = ctypes.CDLL(None)
+        self._libc.calloc.restype = ctypes.c_void_p
+        self._semaphore = ctypes.c_void_p(self._libc.calloc(1, 64))
+        self._libc.sem_init(self._semaphore, 0, 0)
+        post = ffi.cast("CUhostFn", ctypes.cast(self._libc.sem_post, ctypes.c_void_p).value)
+        token, data = ffi.new("CUuserObject *"), ffi.cast("void *", self._semaphore.value)
+        flags = CONSTANTS["CU_USER_OBJECT_NO_DESTRUCTOR_SYNC"]
+        _call("cuUserObjectCreate", token, data, post, 1, flags)
+        _call("cuGraphRetainUserObject", graph, token[0], 1, CONSTANTS["CU_GRAPH_USER_OBJECT_MOVE"])
+
+    def finished(self) -> bool:
+        """True once; the watch must not be asked again after that."""
+        if self._libc.sem_trywait(self._semaphore):
+            return False
+        self._libc.free(self._semaphore)
+        return True

@@ -1,0 +1,113 @@
+"""Finds and loads NVIDIA's libraries, and turns their status codes into exceptions."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import struct
+from pathlib import Path
+from typing import Any
+
+from ..errors import CudnnError, CudnnMemoryError, InstallationError
+
+try:
+    from ._ffi import ffi as _ffi
+except ModuleNotFoundError as error:
+    raise ImportError(
+        "the cffi module of cudnn_select is not built; run `pip install .` in the checkout"
+    ) from error
+
+ffi: Any = _ffi
+
+INSTALL_HINT = (
+    "In a checkout of cudnn_select, run `pip install '.[cu13]'` (or '.[cu12]' for CUDA 12)."
+)
+_REPAIR_HINT = (
+    "Run `pip install --force-reinstall nvidia-cudnn-cu13` (or nvidia-cudnn-cu12 for CUDA 12)."
+)
+# libcudnn opens these on first use, and aborts the process if it cannot. Dependencies first.
+_PARTS = ("graph", "ops", "cnn", "engines_precompiled", "engines_runtime_compiled", "heuristic")
+_kept_open: list[ctypes.CDLL] = []
+
+
+@functools.cache
+def locate(name: str) -> Path:
+    """Load one of NVIDIA's libraries, or find the copy that the process has, and say where."""
+    from cuda.pathfinder import load_nvidia_dynamic_lib
+
+    try:
+        return Path(load_nvidia_dynamic_lib(name).abs_path)
+    except (RuntimeError, OSError) as error:
+        cause = str(error).strip().splitlines()[0]
+        raise InstallationError(f"cannot load lib{name}: {cause}\n{INSTALL_HINT}") from error
+
+
+def _is_cut_short(path: Path) -> bool:
+    # dlopen maps a partly written file and dies of SIGBUS. The section table comes last in it.
+    with path.open("rb") as file:
+        header = file.read(64)
+    if len(header) < 64 or not header.startswith(b"\x7fELF"):
+        return False
+    start, entry_size, entries = struct.unpack_from("<Q10xHH", header, 40)
+    return bool(path.stat().st_size < start + entry_size * entries)
+
+
+def _load_part(folder: Path, part: str) -> None:
+    path = folder / f"libcudnn_{part}.so.9"
+    beside = path.exists()
+    if beside and _is_cut_short(path):
+        raise InstallationError(f"cuDNN is broken: {path} is cut short. {_REPAIR_HINT}")
+    try:
+        _kept_open.append(ctypes.CDLL(str(path) if beside else path.name))
+    except OSError as error:
+        raise InstallationError(f"cuDNN in {folder} is broken: {error}. {_REPAIR_HINT}") from error
+
+
+@functools.cache
+def cudnn() -> Any:
+    """The loaded libcudnn, known to be whole."""
+    path = locate("cudnn")
+    locate("cublasLt")
+    for part in _PARTS:
+        _load_part(path.parent, part)
+    lib = ffi.dlopen(str(path))
+    if lib.cudnnGraphVersionCheck() or lib.cudnnOpsVersionCheck() or lib.cudnnCnnVersionCheck():
+        raise InstallationError(
+            f"the parts of cuDNN in {path.parent} come from different releases. {_REPAIR_HINT}"
+        )
+    return lib
+
+
+def version() -> int:
+    """The loaded cuDNN's version: 91900 for 9.19.0."""
+    return int(cudnn().cudnnGetVersion())
+
+
+def version_text() -> str:
+    number = version()
+    return f"{number // 10000}.{number // 100 % 100}.{number % 100}"
+
+
+def library_path() -> Path:
+    """The file that libcudnn was loaded from."""
+    return locate("cudnn")
+
+
+def status_name(status: int) -> str:
+    return str(ffi.string(cudnn().cudnnGetErrorString(status)).decode())
+
+
+def failure(function: str, status: int) -> CudnnError:
+    """The exception for a cuDNN call that has just failed on this thread."""
+    message = ffi.new("char[]", 2048)
+    cudnn().cudnnGetLastErrorString(message, len(message))
+    name = status_name(status)
+    kind = CudnnMemoryError if name.endswith("ALLOCATION_FAILED") else CudnnError
+    return kind(function, name, " ".join(ffi.string(message).decode(errors="replace").split()))
+
+
+def call(function: str, *arguments: object) -> None:
+    """Call a cuDNN function and raise unless it succeeds."""
+    status = getattr(cudnn(), function)(*arguments)
+    if status:
+        raise failure(function, status)

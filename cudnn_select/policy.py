@@ -1,0 +1,73 @@
+"""What a choice must respect: memory, precision, repeatability and time."""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import dataclass, replace
+from numbers import Integral, Real
+
+import numpy as np
+
+from .errors import ArgumentError, ArgumentTypeError
+
+_UNITS = {"": 1, "B": 1}
+_UNITS |= {f"{prefix}B": 1000**power for power, prefix in enumerate("KMGT", 1)}
+_UNITS |= {f"{prefix}IB": 1024**power for power, prefix in enumerate("KMGT", 1)}
+
+
+def parse_size(size: int | str | None, name: str = "workspace_limit") -> int | None:
+    """Bytes from an int or from text such as ``8MiB`` or ``1.5 GB``."""
+    if size is None:
+        return None
+    if isinstance(size, str):
+        match = re.fullmatch(r"\s*(\d+\.?\d*)\s*([A-Z]*)\s*", size.upper())
+        if not match or match[2] not in _UNITS:
+            raise ArgumentError(f"{name}={size!r} is not a size; write it like '8MiB' or '1.5GB'")
+        return int(float(match[1]) * _UNITS[match[2]])
+    if isinstance(size, bool) or not isinstance(size, Integral):
+        raise ArgumentTypeError(f"{name} must be an int of bytes or text like '8MiB', not {size!r}")
+    if size < 0:
+        raise ArgumentError(f"{name}={size} is negative; use None for no limit")
+    return int(size)
+
+
+def format_size(size: int) -> str:
+    for unit, power in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
+        if size >= 2**power:
+            return f"{size / 2**power:.1f} {unit}"
+    return f"{size} B"
+
+
+@dataclass(frozen=True)
+class Policy:
+    workspace_limit: int | None = None
+    allow_tf32: bool = False
+    deterministic: bool = False
+    strict_nan: bool = False
+    time_budget: float = 1.0
+
+    def __post_init__(self) -> None:
+        for name in ("allow_tf32", "deterministic", "strict_nan"):
+            if not isinstance(getattr(self, name), bool | np.bool_):
+                raise ArgumentTypeError(
+                    f"{name} must be True or False, not {getattr(self, name)!r}"
+                )
+            object.__setattr__(self, name, bool(getattr(self, name)))
+        budget: object = self.time_budget
+        if not isinstance(budget, Real):
+            raise ArgumentTypeError(f"time_budget must be a number of seconds, not {budget!r}")
+        if not 0 <= float(budget) < math.inf:
+            raise ArgumentError(f"time_budget must be finite and not negative, not {budget}")
+        object.__setattr__(self, "time_budget", float(budget))
+
+    def fits(self, workspace: int) -> bool:
+        return self.workspace_limit is None or workspace <= self.workspace_limit
+
+    def within(self, room: int) -> Policy:
+        """This policy with at most `room` bytes of workspace."""
+        return replace(self, workspace_limit=room) if self.fits(room) else self
+
+    def numerics(self, dtype: str) -> tuple[bool, bool, bool]:
+        """The rules that decide which candidates may run on `dtype`."""
+        return self.allow_tf32 and dtype == "float32", self.deterministic, self.strict_nan

@@ -1,0 +1,166 @@
+"""One pass of one convolution, as plain data."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from functools import cached_property
+from math import gcd, prod
+from typing import Any, Literal
+
+from .errors import ArgumentError
+
+Pass = Literal["forward", "backward_data", "backward_filter"]
+Role = Literal["x", "w", "y"]
+Shape = tuple[int, ...]
+Padding = tuple[tuple[int, int], ...]
+
+PASSES: tuple[Pass, ...] = ("forward", "backward_data", "backward_filter")
+ROLES: tuple[Role, ...] = ("x", "w", "y")
+#: The two tensors that each pass reads, in argument order, then the one that it writes.
+OPERANDS: dict[Pass, tuple[Role, Role, Role]] = {
+    "forward": ("x", "w", "y"),
+    "backward_data": ("y", "w", "x"),
+    "backward_filter": ("x", "y", "w"),
+}
+ITEMSIZE = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
+#: Bytes to which the fast engines want every tensor aligned.
+ALIGNMENT = 16
+
+
+def as_pass(name: str) -> Pass:
+    for known in PASSES:
+        if name == known:
+            return known
+    raise ArgumentError(f"unknown pass {name!r}; use one of {', '.join(PASSES)}")
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, multiple: int) -> int:
+    return ceil_div(a, multiple) * multiple
+
+
+def crossed(values: Shape) -> str:
+    """Write one number per axis as in ``3x3``."""
+    return "x".join(map(str, values))
+
+
+def dense_strides(shape: Shape, channels_last: bool) -> Shape:
+    """Strides, in elements, of a gapless tensor whose axes are (batch, channels, *space)."""
+    axes = [0, *range(2, len(shape)), 1] if channels_last else range(len(shape))
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(axes):
+        strides[axis] = step
+        step *= shape[axis]
+    return tuple(strides)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Everything that decides which way of running a pass is right and fastest.
+
+    Shapes are always (batch, channels, *space); `channels_last` is the order in memory, which all
+    three tensors share. The gradients take the role of the tensor that they belong to.
+    """
+
+    pass_: Pass
+    n: int
+    c: int
+    k: int
+    size: Shape
+    kernel: Shape
+    stride: Shape
+    padding: Padding
+    dilation: Shape
+    groups: int = 1
+    dtype: str = "float32"
+    channels_last: bool = False
+    mirrored: bool = False  # a true convolution: the kernel is flipped
+    bias: bool = False
+    scaled: bool = False  # alpha is not 1
+    accumulates: bool = False  # beta is not 0
+    alignment: int = ALIGNMENT
+
+    def replace(self, **changes: Any) -> Problem:
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def rank(self) -> int:
+        return len(self.size)
+
+    @property
+    def itemsize(self) -> int:
+        return ITEMSIZE[self.dtype]
+
+    @property
+    def written(self) -> Role:
+        return OPERANDS[self.pass_][2]
+
+    @cached_property
+    def span(self) -> Shape:
+        """The kernel's reach on each axis, dilation included."""
+        return tuple(d * (r - 1) + 1 for r, d in zip(self.kernel, self.dilation, strict=True))
+
+    @cached_property
+    def out_size(self) -> Shape:
+        axes = zip(self.size, self.padding, self.span, self.stride, strict=True)
+        return tuple((size + sum(pad) - span) // stride + 1 for size, pad, span, stride in axes)
+
+    @property
+    def evenly_padded(self) -> bool:
+        return all(before == after for before, after in self.padding)
+
+    @property
+    def padded(self) -> bool:
+        return any(map(any, self.padding))
+
+    def shape(self, role: Role) -> Shape:
+        if role == "x":
+            return (self.n, self.c, *self.size)
+        if role == "w":
+            return (self.k, self.c // self.groups, *self.kernel)
+        return (self.n, self.k, *self.out_size)
+
+    def strides(self, role: Role) -> Shape:
+        return dense_strides(self.shape(role), self.channels_last)
+
+    def elements(self, role: Role) -> int:
+        return prod(self.shape(role))
+
+    def nbytes(self, role: Role) -> int:
+        return self.elements(role) * self.itemsize
+
+    @property
+    def traffic(self) -> int:
+        """The fewest bytes that the pass must move."""
+        return sum(map(self.nbytes, ROLES))
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.elements("y") * (self.c // self.groups) * prod(self.kernel)
+
+    @property
+    def terms(self) -> int:
+        """The most products that are summed into one output."""
+        if self.written == "w":
+            return self.n * prod(self.out_size)
+        if self.written == "y":
+            return self.c // self.groups * prod(self.kernel)
+        axes = zip(self.kernel, self.stride, self.dilation, strict=True)
+        return self.k // self.groups * prod(ceil_div(r, s // gcd(s, d)) for r, s, d in axes)
+
+    def __str__(self) -> str:
+        padding = "x".join(str(a) if a == b else f"{a}:{b}" for a, b in self.padding)
+        parts = [
+            f"{self.pass_} of x {crossed(self.shape('x'))}",
+            f"w {crossed(self.shape('w'))}",
+            f"stride {crossed(self.stride)}",
+            f"padding {padding}",
+            f"dilation {crossed(self.dilation)}" if max(self.dilation) > 1 else "",
+            f"{self.groups} groups" if self.groups > 1 else "",
+            f"{self.dtype} {'NHWC' if self.channels_last else 'NCHW'}",
+        ]
+        return ", ".join(filter(None, parts))

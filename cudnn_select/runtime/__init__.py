@@ -1,0 +1,1 @@
+"""Every contact with CuPy, which is imported on first use."""

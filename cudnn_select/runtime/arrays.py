@@ -1,0 +1,164 @@
+"""The caller's arrays: taking them in, reading their order in memory, and making dense copies."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from ..errors import ArgumentError, ArgumentTypeError, InstallationError
+from ..problem import ALIGNMENT, Shape, dense_strides
+from .cuda import cupy
+from .memory import allocate
+
+#: A CuPy array; as an argument, also any GPU array with DLPack or ``__cuda_array_interface__``.
+Array = Any
+
+_DLPACK_CUDA, _DLPACK_MANAGED = 2, 13
+_MOST_WORK: Any = 100_000  # on deciding whether arrays overlap; NumPy's stubs allow only 0 and -1
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    if name == "bfloat16":
+        try:
+            import ml_dtypes  # noqa: F401 - registers the dtype with NumPy
+        except ImportError:
+            raise InstallationError("bfloat16 arrays need `pip install ml_dtypes`") from None
+    dtype: np.dtype[Any] = np.dtype(name)
+    return dtype
+
+
+def _on_gpu_by_dlpack(value: Any) -> bool:
+    return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] in (
+        _DLPACK_CUDA,
+        _DLPACK_MANAGED,
+    )
+
+
+def require_gpu_array(value: Any, name: str) -> None:
+    if not _on_gpu_by_dlpack(value) and not hasattr(value, "__cuda_array_interface__"):
+        kind = f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")
+        fix = f"move it there with cupy.asarray({name})" if value is not None else "pass one"
+        raise ArgumentTypeError(f"{name} is a {kind}, not an array on the GPU; {fix}")
+
+
+def as_cupy(value: Any, name: str) -> Array:
+    """A CuPy view of a GPU array, safe to use on the current stream. Nothing is copied."""
+    require_gpu_array(value, name)
+    cp = cupy()
+    if isinstance(value, cp.ndarray):
+        return value
+    if _on_gpu_by_dlpack(value):
+        if "bfloat16" in str(getattr(value, "dtype", "")):
+            numpy_dtype("bfloat16")
+        try:
+            return cp.from_dlpack(value)  # the producer makes our stream wait
+        except (BufferError, RuntimeError) as error:
+            raise ArgumentError(f"{name} cannot be shared through DLPack: {error}") from error
+    interface = value.__cuda_array_interface__
+    if interface.get("mask") is not None:
+        raise ArgumentError(f"{name} is a masked array; fill it first")
+    if name == "out" and interface["data"][1]:
+        raise ArgumentError("out is read-only")
+    _order_streams(interface.get("stream"), cp.cuda.get_current_stream().ptr)
+    memory = cp.cuda.UnownedMemory(
+        interface["data"][0], 0, value, -1 if interface["data"][0] else 0
+    )
+    pointer = cp.cuda.MemoryPointer(memory, 0)
+    return cp.ndarray(interface["shape"], interface["typestr"], pointer, interface.get("strides"))
+
+
+def hand_back(value: Any) -> None:
+    """Make the stream that a foreign array names wait for what we have queued on the array."""
+    if value is not None and not _on_gpu_by_dlpack(value):
+        theirs = value.__cuda_array_interface__.get("stream")
+        _order_streams(cupy().cuda.get_current_stream().ptr, theirs)
+
+
+def _order_streams(first: int | None, then: int | None) -> None:
+    if first is None or then is None or max(first, 1) == max(then, 1):  # 0 and 1: the default
+        return
+    cuda = cupy().cuda
+    event = cuda.Event(disable_timing=True)
+    cuda.runtime.eventRecord(event.ptr, first)
+    cuda.runtime.streamWaitEvent(then, event.ptr)
+
+
+def is_channels_last(shape: Shape, strides: Shape, default: bool) -> bool:
+    """The order in memory of an array whose axes are (batch, channels, *space)."""
+    steps = [abs(s) for s, size in zip(strides[2:], shape[2:], strict=True) if size > 1 and s]
+    if shape[1] == 1 or not strides[1] or not steps:
+        return default
+    return abs(strides[1]) < min(steps)
+
+
+@dataclass(frozen=True)
+class Form:
+    """The shape and byte strides that a launch needs of an array, in the caller's axes."""
+
+    shape: Shape
+    strides: Shape
+    dtype: np.dtype[Any]
+
+    @classmethod
+    def dense(cls, shape: Shape, dtype: np.dtype[Any], channels_last: bool = False) -> Form:
+        return cls(
+            shape, tuple(s * dtype.itemsize for s in dense_strides(shape, channels_last)), dtype
+        )
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
+
+    def describes(self, array: Array) -> bool:
+        """Whether an array of this shape has these strides, wherever they matter."""
+        axes = zip(self.shape, self.strides, array.strides, strict=True)
+        return 0 in self.shape or all(size == 1 or ours == its for size, ours, its in axes)
+
+    def fits(self, array: Array) -> bool:
+        return self.describes(array) and not array.data.ptr % ALIGNMENT
+
+    def empty(self, purpose: str) -> Array:
+        return cupy().ndarray(self.shape, self.dtype, allocate(self.nbytes, purpose), self.strides)
+
+    def conform(self, array: Array, name: str) -> Array:
+        """`array` itself if a launch can read it, else a copy that it can."""
+        if self.fits(array):
+            return array
+        copy = self.empty(f"a dense copy of {name}")
+        copy[...] = array
+        return copy
+
+
+def _host_twin(array: Array) -> np.ndarray[Any, Any]:
+    """A NumPy array over the same addresses, for arithmetic on them. It must never be read."""
+    interface = {
+        "version": 3,
+        "shape": array.shape,
+        "strides": array.strides,
+        "typestr": f"|V{array.dtype.itemsize}",
+        "data": (array.data.ptr, True),
+    }
+    return np.asarray(type("Addresses", (), {"__array_interface__": interface})())
+
+
+def overlaps(first: Array, second: Array) -> bool:
+    """Whether two arrays have an element in common. Interleaved slices of one array do not."""
+    if not first.size or not second.size:
+        return False
+    try:
+        return bool(np.shares_memory(_host_twin(first), _host_twin(second), max_work=_MOST_WORK))
+    except np.exceptions.TooHardError:
+        return True
+
+
+def repeats_elements(array: Array) -> bool:
+    """Whether the strides let two indices name one element, as in a broadcast view."""
+    reach = array.dtype.itemsize
+    for step, size in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
+        if size > 1 and step < reach:
+            return bool(array.size)
+        reach += step * (size - 1)
+    return False

@@ -1,0 +1,45 @@
+"""Device memory, from CuPy's current allocator."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..errors import OutOfMemoryError
+from ..policy import format_size
+from .cuda import cupy
+
+#: A ``cupy.cuda.MemoryPointer``; the memory is given back when it is dropped.
+Block = Any
+
+WORKSPACE_ALIGNMENT = 256
+
+
+def release_spare() -> None:
+    """Give the pool's unused blocks back to the driver."""
+    cupy().get_default_memory_pool().free_all_blocks()
+
+
+def allocate(size: int, purpose: str) -> Block:
+    cuda = cupy().cuda
+    for last_try in (False, True):
+        try:
+            block = cuda.alloc(size)
+            break
+        except (MemoryError, cuda.runtime.CUDARuntimeError) as error:
+            if not isinstance(error, MemoryError) and "MemoryAllocation" not in str(error):
+                raise
+            if last_try:
+                raise OutOfMemoryError(
+                    f"the GPU has no room for {format_size(size)} of {purpose}"
+                ) from None
+            release_spare()
+    if block.ptr % WORKSPACE_ALIGNMENT:  # only a host framework's allocator can do this
+        block = cuda.alloc(size + WORKSPACE_ALIGNMENT)
+        block += -block.ptr % WORKSPACE_ALIGNMENT
+    return block
+
+
+def free_and_total() -> tuple[int, int]:
+    """The device's memory in bytes, as the driver sees it."""
+    free, total = cupy().cuda.runtime.memGetInfo()
+    return int(free), int(total)

@@ -1,0 +1,47 @@
+"""Work on CuPy's current stream, by address: events, fills and copies."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from .cuda import cupy
+
+
+def current() -> int:
+    return int(cupy().cuda.get_current_stream().ptr)
+
+
+def synchronize() -> None:
+    cupy().cuda.get_current_stream().synchronize()
+
+
+def new_event() -> Any:
+    return cupy().cuda.Event()
+
+
+def seconds_between(start: Any, end: Any) -> float:
+    """Waits for `end`."""
+    end.synchronize()
+    return float(cupy().cuda.get_elapsed_time(start, end)) / 1000
+
+
+def set_bytes(address: int, value: int, size: int) -> None:
+    cupy().cuda.runtime.memsetAsync(address, value, size, current())
+
+
+def upload(address: int, values: np.ndarray[Any, Any]) -> None:
+    runtime, values = cupy().cuda.runtime, np.ascontiguousarray(values)
+    kind = runtime.memcpyHostToDevice
+    runtime.memcpyAsync(address, values.ctypes.data, values.nbytes, kind, current())
+    synchronize()
+
+
+def download(address: int, count: int) -> np.ndarray[Any, Any]:
+    """`count` float64 values, once the stream has got this far."""
+    runtime, values = cupy().cuda.runtime, np.empty(count)
+    kind = runtime.memcpyDeviceToHost
+    runtime.memcpyAsync(values.ctypes.data, address, values.nbytes, kind, current())
+    synchronize()
+    return values

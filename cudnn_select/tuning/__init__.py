@@ -1,0 +1,1 @@
+"""Choosing among candidates: the search, timing, checking, and the caches."""

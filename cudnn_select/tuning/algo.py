@@ -1,0 +1,46 @@
+"""The `algo` argument: a mode or a pinned candidate for each pass."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Mapping
+
+from ..candidates import registry
+from ..candidates.base import Candidate
+from ..errors import ArgumentError, ArgumentTypeError
+from ..problem import PASSES, Pass, as_pass
+
+AlgoArgument = str | Mapping[str, str]
+
+#: Theano's modes, as the mode that makes each choice.
+THEANO = {
+    "guess_once": "heuristic",
+    "guess_on_shape_change": "heuristic",
+    "time_once": "timed",
+    "time_on_shape_change": "timed",
+}
+MODES = ("timed", "heuristic", "exhaustive", "adaptive", "classic:get", "classic:find", *THEANO)
+DEFAULT = "timed"
+
+
+def _mode_or_pin(name: object) -> str | Candidate:
+    if not isinstance(name, str):
+        raise ArgumentTypeError(f"algo takes a name, or a dict of names by pass, not {name!r}")
+    if name in MODES:
+        return name
+    try:
+        return registry.parse(name)
+    except ArgumentError as error:
+        guess = "".join(f" Did you mean {m!r}?" for m in difflib.get_close_matches(name, MODES, 1))
+        raise ArgumentError(
+            f"algo={name!r} is neither a mode ({', '.join(MODES)}) nor a candidate: {error}.{guess}"
+        ) from None
+
+
+def by_pass(algo: AlgoArgument) -> dict[Pass, str | Candidate]:
+    """A mode holds for every pass. A bare pin is for the forward pass, and the rest are timed."""
+    defaults: dict[Pass, str | Candidate] = dict.fromkeys(PASSES, DEFAULT)
+    if isinstance(algo, Mapping):
+        return defaults | {as_pass(pass_): _mode_or_pin(name) for pass_, name in algo.items()}
+    found = _mode_or_pin(algo)
+    return dict.fromkeys(PASSES, found) if isinstance(found, str) else defaults | {"forward": found}

@@ -1,0 +1,210 @@
+"""Rankings, shared by threads in memory and by processes on disk.
+
+Each search has a file of its own, named for its key and its effort and renamed into place. So
+writers need no lock, and a lesser search never replaces a fuller one.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import math
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from ..bounded import Bounded
+from ..errors import ArgumentError, ArgumentTypeError, warn_once
+from .choice import Choice
+from .entry import FORMAT, Entry, Key, check_format
+from .files import PARTIAL, write_whole
+from .plans import Plans
+from .ranking import Effort, Ranking
+
+VARIABLE = "CUDNN_SELECT_CACHE"
+_OFF = ("", "0", "off", "none", "false", "no")
+_IN_MEMORY = 1024  # keys
+_LARGEST_ENTRY = 2**24
+_LARGEST_EXPORT = 2**30
+
+
+def _file_name(effort: Effort) -> str:
+    kind = "exhaustive" if effort.exhaustive else "timed"
+    reach = "finished" if effort.finished else f"{effort.seconds!r}s"
+    limit = "unlimited" if effort.workspace_limit is None else f"{effort.workspace_limit}B"
+    return f"v{FORMAT}-{kind}-{reach}-{limit}.json"
+
+
+def _read_json(path: Path, largest: int) -> Any:
+    if path.stat().st_size > largest:
+        raise ValueError(f"it is larger than {largest >> 20} MiB")
+    try:
+        return json.loads(path.read_bytes())
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+
+
+def _as_text(entry: Entry) -> str:
+    """JSON with one candidate a line."""
+    data = entry.to_json()
+    rows = ",\n".join(f"  {json.dumps(trial)}" for trial in data.pop("ranking"))
+    head = "".join(f" {json.dumps(name)}: {json.dumps(value)},\n" for name, value in data.items())
+    return f'{{\n{head} "ranking": [\n{rows}\n ]\n}}'
+
+
+class Cache:
+    """Stored choices.
+
+    Parameters
+    ----------
+    path : path or None
+        A folder, made when first needed, that any number of processes may share. With None the
+        choices stay in memory.
+    """
+
+    def __init__(self, path: str | os.PathLike[str] | None) -> None:
+        if path is not None and not isinstance(path, str | os.PathLike):
+            raise ArgumentTypeError(f"a Cache takes a folder's path or None, not {path!r}")
+        self.path = None if path is None else Path(path).expanduser().absolute()
+        self.plans = Plans(self.path)
+        #: The answers of the modes that do not search, which are kept only in memory.
+        self.answers: Bounded[object, Choice] = Bounded(_IN_MEMORY)
+        self._memory: Bounded[Key, dict[str, Entry]] = Bounded(
+            _IN_MEMORY if path else 16 * _IN_MEMORY
+        )
+
+    def __repr__(self) -> str:
+        return f"Cache({None if self.path is None else str(self.path)!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Cache, (self.path,)
+
+    def __deepcopy__(self, memo: object) -> Cache:
+        return self  # a copied layer goes on sharing its choices
+
+    def get(self, key: Key, asked: Effort) -> Ranking | None:
+        """The best stored search that was at least as thorough as `asked`."""
+        known = self._memory.get(key) or {}
+        if self.path and not any(entry.ranking.effort.covers(asked) for entry in known.values()):
+            folder = self.path / "choices" / key.digest
+            for entry in self._read_folder(folder):
+                known = self._remember(entry)
+        covering = [e.ranking for e in known.values() if e.ranking.effort.covers(asked)]
+        return max(covering, key=lambda ranking: ranking.effort.merit, default=None)
+
+    def put(self, key: Key, ranking: Ranking) -> None:
+        entry = Entry(key, ranking)
+        self._remember(entry)
+        try:
+            self._write(entry)
+        except OSError as error:
+            message = f"cannot store choices in {self.path}: {error}; keeping them in memory"
+            warn_once(f"write {self.path}", message)
+
+    def _remember(self, entry: Entry) -> dict[str, Entry]:
+        known = self._memory.get(entry.key) or {}
+        return self._memory.put(entry.key, known | {_file_name(entry.ranking.effort): entry})
+
+    def _write(self, entry: Entry) -> None:
+        if self.path:
+            folder = self.path / "choices" / entry.key.digest
+            folder.mkdir(parents=True, exist_ok=True)
+            write_whole(folder / _file_name(entry.ranking.effort), _as_text(entry) + "\n")
+
+    def _read_folder(self, folder: Path) -> Iterator[Entry]:
+        try:
+            names = sorted(name for name in os.listdir(folder) if name.endswith(".json"))
+        except OSError:
+            return
+        for path in map(folder.joinpath, names):
+            try:
+                entry = Entry.from_json(_read_json(path, _LARGEST_ENTRY))
+                if entry.key.digest != folder.name:
+                    raise ValueError("its key does not match its folder")
+            except FileNotFoundError:
+                continue  # cleared just now
+            except (OSError, ValueError) as error:
+                warn_once(f"read {path}", f"ignoring the stored choice {path}: {error}")
+            else:
+                yield entry
+
+    def _folders(self) -> list[Path]:
+        found = (self.path / "choices").glob("*") if self.path else ()
+        return sorted(path for path in found if re.fullmatch("[0-9a-f]{32}", path.name))
+
+    def entries(self) -> list[Entry]:
+        """Every stored search."""
+        found = [entry for known in self._memory.values() for entry in known.values()]
+        found += [entry for folder in self._folders() for entry in self._read_folder(folder)]
+        return list({(e.key, _file_name(e.ranking.effort)): e for e in found}.values())
+
+    def export_text(self) -> str:
+        """Every stored search as one JSON document, without compiled code."""
+        entries = ",\n".join(map(_as_text, self.entries()))
+        return f'{{"format": {FORMAT}, "entries": [\n{entries}\n]}}\n'
+
+    def merge(self, path: str | os.PathLike[str]) -> tuple[int, int]:
+        """Add an exported file's searches; return how many were new, and how many it holds.
+
+        Nothing is added unless the whole file is sound. Candidates from it are checked again
+        before they first run here.
+        """
+        where = ""
+        try:
+            data = _read_json(Path(path), _LARGEST_EXPORT)
+            check_format(data)
+            if not isinstance(data.get("entries"), list):
+                raise ValueError("it has no list of entries")
+            entries = []
+            for number, item in enumerate(data["entries"], 1):
+                where = f", entry {number}"
+                entries.append(Entry.from_json(item))
+        except (OSError, ValueError) as error:
+            raise ArgumentError(f"cannot import {path}{where}: {error}") from error
+        added = 0
+        for entry in entries:
+            effort = entry.ranking.effort
+            if not self.get(
+                entry.key, replace(effort, seconds=math.inf) if effort.finished else effort
+            ):
+                trials = tuple(replace(trial, checked=False) for trial in entry.ranking.trials)
+                entry = Entry(entry.key, Ranking(trials, effort))
+                self._write(entry)
+                self._remember(entry)
+                added += 1
+        return added, len(entries)
+
+    def clear(self) -> int:
+        """Forget every choice and compiled plan; return how many files of choices were removed.
+
+        Other files in the folder are left. Calls that are already prepared keep their choice.
+        """
+        removed = 0
+        for folder in self._folders():
+            for path in [*folder.glob("v*.json"), *folder.glob(f".*{PARTIAL}")]:
+                path.unlink(missing_ok=True)
+                removed += path.suffix == ".json"
+            with contextlib.suppress(OSError):
+                folder.rmdir()
+        self.plans.clear()
+        self.answers.clear()
+        self._memory.clear()
+        return removed
+
+
+@functools.cache
+def _cache_for(setting: str | None) -> Cache:
+    if setting is None:
+        return Cache(platformdirs.user_cache_path("cudnn_select"))
+    return Cache(None if setting.strip().lower() in _OFF else setting)
+
+
+def shared_cache() -> Cache:
+    """The cache of layers that are not given one."""
+    return _cache_for(os.environ.get(VARIABLE))

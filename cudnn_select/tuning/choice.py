@@ -1,0 +1,96 @@
+"""What a selection found: the choice, and the evidence for it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from ..policy import format_size
+
+Source = Literal["heuristic", "timed", "stored", "pinned"]
+
+_ROWS_SHOWN = 12
+
+
+def format_time(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    return f"{seconds * 1e6:.1f} us" if seconds < 0.01 else f"{seconds * 1e3:.1f} ms"
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One candidate's outcome. Times are seconds for one call."""
+
+    name: str
+    workspace: int | None = None
+    time: float | None = None  # on the device
+    host_time: float | None = None
+    dropped: str | None = None  # why it cannot or need not run
+    checked: bool = False
+    notes: tuple[str, ...] = ()
+
+    @property
+    def cost(self) -> float:
+        return max(self.time or 0, self.host_time or 0)
+
+    @property
+    def remarks(self) -> str:
+        said = ["checked"] * self.checked + [note.lower().replace("_", " ") for note in self.notes]
+        return f"dropped: {self.dropped}" if self.dropped else ", ".join(said)
+
+
+@dataclass(frozen=True, repr=False)
+class Choice:
+    """The way that a problem is run. Printing it shows what lost to it.
+
+    Attributes
+    ----------
+    name : str
+        Can be passed as ``algo`` to pin it.
+    workspace : int
+        Bytes, a rewrite's temporaries included.
+    time : float or None
+        Seconds on the device, if it was timed.
+    source : {"heuristic", "timed", "stored", "pinned"}
+    ranking : tuple of Trial
+        Every candidate tried, best first, each with its time or the reason it was dropped.
+    """
+
+    name: str
+    workspace: int
+    time: float | None
+    source: Source
+    ranking: tuple[Trial, ...]
+
+    def __repr__(self) -> str:
+        details = f"{self.source}, {format_time(self.time)}, {format_size(self.workspace)}"
+        return f"<Choice {self.name} ({details})>"
+
+    def __str__(self) -> str:
+        return self.table(_ROWS_SHOWN)
+
+    def table(self, most: int | None = None) -> str:
+        """The ranking as text, with the choice marked; all of it unless `most` rows are given."""
+        shown = [
+            trial
+            for place, trial in enumerate(self.ranking)
+            if most is None or place < most or trial.name == self.name
+        ]
+        rows = [("", "device", "host", "workspace", "candidate", "")]
+        for trial in shown:
+            size = "-" if trial.workspace is None else format_size(trial.workspace)
+            times = format_time(trial.time), format_time(trial.host_time)
+            rows.append(("*" * (trial.name == self.name), *times, size, trial.name, trial.remarks))
+        lines = [f"{self.name} ({self.source})", *_aligned(rows)]
+        if hidden := len(self.ranking) - len(shown):
+            lines.append(f"and {hidden} more; .table() shows them all")
+        return "\n".join(lines)
+
+
+def _aligned(rows: list[tuple[str, str, str, str, str, str]]) -> Iterable[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = zip(row, ">>>><<", widths, strict=True)
+        yield "  ".join(f"{cell:{side}{width}}" for cell, side, width in cells).rstrip()

@@ -1,0 +1,179 @@
+"""Keeps the score of a timed search. It touches the GPU only through the bench that it is given."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Protocol
+
+from ..candidates.base import Candidate, Launch
+from ..errors import CudnnError, OutOfMemoryError, UnsupportedError
+from ..policy import format_size
+from .choice import Trial, format_time
+from .ranking import Effort, Ranking, best_first
+from .timer import Run, Timing, median, shuffled_rounds
+
+_FINALISTS = 6
+_FINALIST_MARGIN = 1.12  # screening is no more exact than this
+_ROUNDS = 5
+_FINAL_SHARE = 0.1  # of the budget, kept for the final rounds and the checks
+
+
+class Bench(Protocol):
+    def clock(self) -> float: ...
+
+    def prepare(self, candidate: Candidate) -> Launch: ...
+
+    def hopeless(self, launch: Launch, best: float) -> str | None: ...
+
+    def predict(self, candidate: Candidate, launch: Launch) -> float | None: ...
+
+    def screen(self, launch: Launch, best: float) -> Timing: ...
+
+    def time(self, launch: Launch, expected: Timing) -> Run: ...
+
+    def fault(self, launch: Launch) -> str | None: ...
+
+
+class Search:
+    """Feed it candidates with `attempt`, likeliest first, then call `finish`."""
+
+    def __init__(self, bench: Bench, effort: Effort) -> None:
+        self.bench, self.effort = bench, effort
+        self.trials: dict[str, Trial] = {}
+        self.candidates: dict[str, Candidate] = {}
+        self.short_of_memory = False
+        self.cut_short = False
+        self._launches: dict[str, Launch] = {}
+        self._postponed: dict[str, float] = {}
+        self._start = bench.clock()
+
+    @property
+    def left(self) -> float:
+        """Seconds left for trying new candidates."""
+        return (1 - _FINAL_SHARE) * self.effort.seconds - (self.bench.clock() - self._start)
+
+    def timed(self) -> list[Trial]:
+        return [t for t in self.trials.values() if t.time is not None and not t.dropped]
+
+    @property
+    def best(self) -> float:
+        return min((trial.cost for trial in self.timed()), default=math.inf)
+
+    def goes_on(self) -> bool:
+        """Whether to try another candidate. With no result yet, the budget cannot stop it."""
+        over = self.left <= 0 and bool(self.timed())
+        self.cut_short |= over
+        return not over
+
+    def skip(self, name: str, reason: str) -> None:
+        self.trials[name] = replace(self.trials.get(name, Trial(name)), dropped=reason)
+        self._launches.pop(name, None)
+
+    def attempt(self, candidate: Candidate) -> Trial:
+        name = candidate.name
+        if name not in self.trials:
+            self.trials[name], self.candidates[name] = Trial(name), candidate
+            with self._dropping(name):
+                self._launches[name] = launch = self.bench.prepare(candidate)
+                self.trials[name] = Trial(name, launch.workspace, notes=launch.notes)
+                self._admit(candidate, launch)
+        return self.trials[name]
+
+    @contextlib.contextmanager
+    def _dropping(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except OutOfMemoryError as error:
+            self.short_of_memory = True
+            self.skip(name, str(error))
+        except (UnsupportedError, CudnnError) as error:
+            self.skip(name, str(error))
+
+    def _admit(self, candidate: Candidate, launch: Launch) -> None:
+        name, limit, best = candidate.name, self.effort.workspace_limit, self.best
+        if limit is not None and launch.workspace > limit:
+            self.skip(name, f"it needs more workspace than the limit, {format_size(limit)}")
+        elif reason := self.bench.hopeless(launch, best):
+            self.skip(name, reason)
+        elif (guess := self.bench.predict(candidate, launch) or 0) > self._patience():
+            self._postponed[name] = guess
+            self.trials[name] = replace(
+                self.trials[name], dropped=f"a slice suggests about {format_time(guess)}"
+            )
+        else:
+            self._screen(name)
+
+    def _patience(self) -> float:
+        """The longest that a candidate may be expected to take and still be run now."""
+        budget = max(self.effort.seconds, 0.1)
+        return max(budget / 100, 3 * self.best) if self.timed() else budget / 10
+
+    def _screen(self, name: str) -> None:
+        timing = self.bench.screen(self._launches[name], self.best)
+        self._record(name, timing)
+
+    def _record(self, name: str, timing: Timing) -> None:
+        device, host = timing
+        self.trials[name] = replace(self.trials[name], dropped=None, time=device, host_time=host)
+
+    def _catch_up(self) -> None:
+        """Run the slow candidates that were put off, while they still look like the best."""
+        for name in sorted(self._postponed, key=self._postponed.__getitem__):
+            if self._postponed[name] > self.best or not self.goes_on():
+                return
+            del self._postponed[name]
+            with self._dropping(name):
+                self._screen(name)
+
+    def _final(self) -> list[str]:
+        """Time the leaders properly, and return them."""
+        near = [t for t in self.timed() if t.cost <= self.best * _FINALIST_MARGIN]
+        leaders = sorted(near, key=lambda trial: trial.cost)[:_FINALISTS]
+        affordable = _FINAL_SHARE * self.effort.seconds + max(0, self.left)
+        rounds = min(_ROUNDS, int(affordable / sum(max(t.cost, 1e-3) for t in leaders)))
+        expected = {t.name: Timing(t.time or 0, t.host_time or 0) for t in leaders}
+        if rounds >= 3:
+            runs = shuffled_rounds(
+                expected, rounds, lambda name: self.bench.time(self._launches[name], expected[name])
+            )
+            for name in expected:
+                self._record(name, median(runs[name]))
+        return list(expected)
+
+    def _passes(self, name: str) -> bool:
+        if not self.trials[name].checked:
+            with self._dropping(name):
+                if fault := self.bench.fault(self._launches[name]):
+                    self.skip(name, fault)
+                else:
+                    self.trials[name] = replace(self.trials[name], checked=True)
+        return self.trials[name].checked
+
+    def _ordered(self, finalists: list[str]) -> list[Trial]:
+        timed = self.timed()
+        first = best_first(trial for trial in timed if trial.name in finalists)
+        return first + best_first(trial for trial in timed if trial.name not in finalists)
+
+    def finish(self) -> Ranking:
+        """The ranking, headed by a checked winner unless every candidate was dropped."""
+        finalists: list[str] = []
+        while not any(
+            self._passes(t.name) for t in self._ordered(finalists) if t.name in finalists
+        ):
+            self._catch_up()
+            if not self.timed():
+                break
+            finalists = self._final()
+        # A lower limit, or a shortage that leaves no room for checks, will want these.
+        least, deadline = math.inf, self.bench.clock() + _FINAL_SHARE * self.effort.seconds / 2
+        for trial in self._ordered(finalists):
+            lighter = (trial.workspace or 0) < least
+            affordable = trial.checked or self.bench.clock() + 2 * trial.cost < deadline
+            if lighter and affordable and self._passes(trial.name):
+                least = trial.workspace or 0
+        dropped = [trial for trial in self.trials.values() if trial.dropped]
+        effort = replace(self.effort, finished=not self.cut_short)
+        return Ranking((*self._ordered(finalists), *dropped), effort)

@@ -1,0 +1,153 @@
+"""The order in which a search tries candidates: wide first, then deep where it pays."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterable, Iterator
+
+from ..candidates import registry, variations
+from ..candidates.base import Builder, Candidate
+from ..candidates.engine import CudnnEngine
+from ..candidates.recipe import unwrap
+from ..candidates.registry import Family
+from ..errors import CudnnError, UnsupportedError
+from ..problem import Problem
+from .choice import Trial, format_time
+from .compilers import compile_elsewhere
+from .search import Search
+
+_FIRST_LOOK = 3  # engines timed in each family before any family is searched further
+_FOLDS = 4, 8  # of each kind, for the default search and by the exhaustive one
+_CONTENDING = 1.5  # how far behind a family may be and still be searched to the end
+_DEEP_FAMILIES = 3, 6
+_SMALL_LIMIT = 8 * 2**20  # Caffe's
+_QUICK_TO_COMPILE = 256  # taps; cuDNN unrolls them all
+
+
+class Strategy:
+    def __init__(self, search: Search, problem: Problem, builder: Builder) -> None:
+        self.search, self.problem, self.builder = search, problem, builder
+        self.exhaustive = search.effort.exhaustive
+        self._hungry: dict[str, Candidate] = {}
+        self._to_compile: list[Candidate] = []
+
+    def run(self) -> None:
+        search = self.search
+        families = registry.families(self.problem, self.builder, _FOLDS[self.exhaustive])
+        tried: list[Family] = []
+        for family in families:
+            if not search.goes_on():
+                return
+            if tried and family.estimate > search.best * (1.5 if self.exhaustive else 1):
+                search.skip(
+                    f"{family.name}/*", f"it would take {format_time(family.estimate)} at best"
+                )
+                continue
+            tried.append(family)
+            self._try(family.first)
+            self._try(self._affordable(family), _FIRST_LOOK)
+        self._split_hungry()
+
+        contenders = [f for f in tried if self._best_of(f) <= _CONTENDING * search.best]
+        contenders = sorted(contenders, key=self._best_of)[: _DEEP_FAMILIES[self.exhaustive]]
+        # The unchanged problem's other engines are what a lower workspace limit falls back on.
+        for family in [*contenders, tried[0]]:
+            self._try(self._affordable(family))
+        self._split_hungry()
+        if self.exhaustive:
+            self._go_beyond_the_list()
+        for leader in self._leaders(3 if self.exhaustive else 1):
+            self._turn_knobs(leader)
+        self._split_leader()
+
+    def _try(self, candidates: Iterable[Candidate], most: float = math.inf) -> list[Trial]:
+        """Attempt candidates until `most` have been timed, or have turned out to be too slow."""
+        trials = []
+        for candidate in candidates:
+            if not self.search.goes_on():
+                break
+            trials.append(trial := self.search.attempt(candidate))
+            if trial.workspace is None:
+                continue
+            if not self.builder.policy.fits(trial.workspace):
+                self._hungry.setdefault(registry.chain_name(unwrap(candidate)[0]), candidate)
+            elif (most := most - 1) <= 0:
+                break
+        return trials
+
+    def _affordable(self, family: Family) -> Iterator[Candidate]:
+        """cuDNN's ranking. An engine that must compile for a second is tried only if it leads."""
+        for candidate in family.ranked:
+            compiles = registry.compiles(candidate, self.problem, self.builder)
+            if not compiles or self._may_compile(candidate):
+                yield candidate
+            elif self.exhaustive:
+                self._to_compile.append(candidate)
+            else:
+                self.search.skip(candidate.name, "compiling it is left to algo='exhaustive'")
+
+    def _may_compile(self, candidate: Candidate) -> bool:
+        trials = self.search.trials.values()
+        leads = not any(t.name.startswith("engine") and t.workspace is not None for t in trials)
+        small = math.prod(self.problem.kernel) <= _QUICK_TO_COMPILE
+        return leads and small and isinstance(candidate, CudnnEngine)
+
+    def _best_of(self, family: Family) -> float:
+        costs = (t.cost for t in self.search.timed() if t.name.rpartition("/")[0] == family.name)
+        return min(costs, default=math.inf)
+
+    def _leaders(self, count: int) -> list[Candidate]:
+        """The best configuration of each of the best few engines."""
+        leaders: dict[str, Candidate] = {}
+        for trial in sorted(self.search.timed(), key=lambda trial: trial.cost):
+            candidate = self.search.candidates[trial.name]
+            near = trial.cost <= 1.25 * self.search.best
+            if near and variations.knobs_of(candidate, self.problem, self.builder):
+                leaders.setdefault(trial.name.partition(":")[0], candidate)
+        return list(leaders.values())[:count]
+
+    def _turn_knobs(self, leader: Candidate) -> None:
+        for knob in variations.knobs_of(leader, self.problem, self.builder):
+            trials = self._try(variations.turned(leader, knob, self.problem, self.builder))
+            timed = [
+                t for t in (self.search.trials[leader.name], *trials) if t.time and not t.dropped
+            ]
+            leader = self.search.candidates[min(timed, key=lambda trial: trial.cost).name]
+
+    def _go_beyond_the_list(self) -> None:
+        search, problem, builder = self.search, self.problem, self.builder
+        near = (
+            t for t in sorted(search.timed(), key=lambda t: t.cost) if t.cost < 1.3 * search.best
+        )
+        chains = list(dict.fromkeys(unwrap(search.candidates[t.name])[0] for t in near))
+        compiled: list[Candidate] = []
+        for chain in chains:
+            with contextlib.suppress(CudnnError, UnsupportedError):
+                self._try(variations.unlisted(chain, problem, builder, compiled=False))
+                compiled = compiled or variations.unlisted(chain, problem, builder, compiled=True)
+        listed = [c for c in self._to_compile if unwrap(c)[0] in chains]
+        compiled = [c for c in dict.fromkeys(listed + compiled) if c.name not in search.trials]
+        for candidate, failure in compile_elsewhere(compiled, problem, builder, 0.7 * search.left):
+            if failure:
+                search.skip(candidate.name, failure)
+            else:
+                self._try([candidate])
+
+    def _split(self, candidate: Candidate, limit: int) -> None:
+        if self.search.goes_on():
+            smaller = variations.split_to_fit(candidate, limit, self.problem, self.builder)
+            self._try([smaller] if smaller else [])
+
+    def _split_hungry(self) -> None:
+        """The likeliest engine of each family that the limit ruled out, on parts of the batch."""
+        if (limit := self.builder.policy.workspace_limit) is not None:
+            for candidate in list(self._hungry.values()):
+                self._split(candidate, limit)
+
+    def _split_leader(self) -> None:
+        """Leave something fast in the ranking for a lower limit, or for a shortage of memory."""
+        leader = min(self.search.timed(), key=lambda trial: trial.cost, default=None)
+        for limit in (8 * _SMALL_LIMIT, _SMALL_LIMIT):
+            if leader and (leader.workspace or 0) > limit:
+                self._split(self.search.candidates[leader.name], limit)

@@ -1,0 +1,30 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from cudnn_select.runtime.cuda import missing_gpu
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+pytest.register_assert_rewrite("reference", "host_kernels")
+os.environ["CUDNN_SELECT_CACHE"] = "off"  # tests leave the user's stored choices alone
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require-gpu", action="store_true", help="fail GPU tests, not skip them, without a GPU"
+    )
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and (reason := missing_gpu()):
+        if item.config.getoption("--require-gpu"):
+            pytest.fail(reason, pytrace=False)
+        pytest.skip("needs a GPU: " + reason.splitlines()[0][:60])

@@ -1,0 +1,8 @@
+import pytest
+
+
+@pytest.fixture
+def cp():
+    import cupy
+
+    return cupy

@@ -1,0 +1,94 @@
+"""Each kind of candidate, pinned."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from on_gpu import Case, first_precompiled, layer_for, plain
+from strategies import REWRITE_KINDS, depthwise_problems, problems, rewritten
+
+from cudnn_select.candidates import depthwise, gemm
+from cudnn_select.errors import UnsupportedError
+from cudnn_select.problem import PASSES
+
+pytestmark = pytest.mark.gpu
+
+
+def pinned(p, name, **options):
+    return layer_for(p, algo={p.pass_: name}, **options)
+
+
+@pytest.mark.parametrize("kind", REWRITE_KINDS)
+@settings(max_examples=25)
+@given(data=st.data())
+def test_a_rewrite(kind, data):
+    p, rewrites = data.draw(rewritten(kind))
+    case = Case(p)
+    name = first_precompiled(case.p, rewrites)
+    choice = case.check(pinned(p, name))
+    assert (choice.name, choice.source) == (name, "pinned")
+
+
+@settings(max_examples=60)
+@given(problems(kernels=(1,), strides=(1,), pads=(0,)).filter(gemm.applies))
+def test_gemm(p):
+    Case(p).check(pinned(p, "gemm"))
+
+
+@pytest.mark.parametrize("pass_", PASSES)
+@settings(max_examples=12)
+@given(p=depthwise_problems(), index=st.integers(0, 2))
+def test_depthwise(pass_, p, index):
+    p = p.replace(pass_=pass_)
+    tiles = list(depthwise.propose(p, None))
+    Case(p).check(pinned(p, tiles[index % len(tiles)].name))
+
+
+@pytest.mark.parametrize("pass_", PASSES)
+@pytest.mark.parametrize("name", ["fold2x2", "split1"])
+def test_alpha_keeps_a_float16_sum_from_overflowing(cp, pass_, name):
+    p = plain(pass_, dtype="float16", scaled=True)
+    case = Case(p)
+    case.a[...], case.b[...], case.alpha = 200, 200, 2**-12
+    result = case.run(pinned(p, first_precompiled(p, name))).get()
+    assert np.isfinite(result).all()
+    assert result.max() == pytest.approx(p.terms * 200 * 200 * 2**-12, rel=2e-3)
+
+
+def test_weights_are_packed_again_on_every_call(cp):
+    case = Case(plain(c=3))
+    conv = pinned(case.p, first_precompiled(case.p, "fold2x2"))
+    case.check(conv)
+    case.b *= 2
+    case.expected *= 2
+    case.check(conv)
+
+
+def test_temporaries_count_as_workspace():
+    case = Case(plain(c=3, size=(64, 64)))
+    name = first_precompiled(case.p, "fold2x2")
+    assert case.check(pinned(case.p, name)).workspace > case.p.nbytes("y")
+    with pytest.raises(UnsupportedError, match="more than the limit"):
+        case.run(pinned(case.p, name, workspace_limit=case.p.nbytes("y")))
+
+
+@pytest.mark.parametrize("algo", ["timed", "heuristic"])
+@pytest.mark.parametrize("shape", [{"c": 1, "k": 1}, {"c": 32, "k": 32, "groups": 8}])
+def test_strict_nan_keeps_a_nan_where_it_belongs(cp, algo, shape):
+    case = Case(plain(size=(64, 64), dtype="float16", channels_last=True, **shape))
+    case.a[1, 20, 31, 0] = np.nan
+    spoiled = np.isnan(
+        case.run(layer_for(case.p, algo=algo, strict_nan=True, time_budget=0.2)).get()
+    )
+    expected = np.zeros_like(spoiled)
+    expected[1, 19:22, 30:33, : case.p.k // case.p.groups] = True
+    assert (spoiled == expected).all()
+
+
+def test_strict_nan_bars_a_fold_that_spreads_nan(cp):
+    case = Case(plain(c=1, k=1, size=(16, 16)))
+    name = first_precompiled(case.p, "fold4x4")
+    case.a[0, 0, 8, 8] = np.nan
+    assert np.isnan(case.run(pinned(case.p, name)).get()).sum() > 9
+    with pytest.raises(UnsupportedError, match="strict_nan"):
+        case.run(pinned(case.p, name, strict_nan=True))

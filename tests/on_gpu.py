@@ -1,0 +1,82 @@
+"""Runs problems through the public layers and holds the results against the reference."""
+
+import numpy as np
+from reference import assert_close, blended, random_operands
+
+from cudnn_select.candidates import registry
+from cudnn_select.candidates.base import Builder, trial_scalars
+from cudnn_select.candidates.recipe import unwrap
+from cudnn_select.conv import LAYERS
+from cudnn_select.policy import Policy
+from cudnn_select.problem import Problem
+from cudnn_select.runtime.context import current_context
+from cudnn_select.runtime.cuda import cupy
+from cudnn_select.tuning.bench import GpuBench
+
+
+def plain(pass_="forward", *, n=2, c=8, k=16, size=(9, 10), kernel=3, stride=1, pad=1, **rest):
+    rank = len(size)
+    geometry = (kernel,) * rank, (stride,) * rank, ((pad, pad),) * rank, (1,) * rank
+    return Problem(pass_, n, c, k, size, *geometry, **rest)
+
+
+def builder(**policy):
+    context = current_context()
+    return Builder(context.handle, context.hardware, Policy(**policy))
+
+
+def layer_for(p, **options):
+    """A layer whose axes are in the problem's memory order."""
+    return LAYERS[p.rank, False](
+        stride=p.stride,
+        padding=p.padding,
+        dilation=p.dilation,
+        groups=p.groups,
+        mode="convolution" if p.mirrored else "cross_correlation",
+        layout="NHWC" if p.channels_last else "NCHW",
+        **options,
+    )
+
+
+class Case:
+    """A problem's random operands on the GPU, and its right result."""
+
+    def __init__(self, problem):
+        # An ordinary layer has a bias only in its forward pass.
+        self.p = p = problem.replace(bias=problem.bias and problem.pass_ == "forward")
+        self.host = random_operands(p)
+        self.alpha, self.beta = trial_scalars(p)
+        self.a, self.b, self.bias, self.old = map(self.upload, self.host)
+        self.expected = self.outward(blended(p, *self.host, self.alpha, self.beta))
+
+    def outward(self, array):
+        return np.moveaxis(array, 1, -1) if self.p.channels_last and array.ndim > 1 else array
+
+    def upload(self, array):
+        return None if array is None else cupy().asarray(np.ascontiguousarray(self.outward(array)))
+
+    def run(self, layer, out=None):
+        if out is None and self.beta:
+            out = self.upload(self.host[3])
+        third = self.bias if self.p.pass_ == "forward" else self.expected.shape
+        method = getattr(layer, self.p.pass_)
+        return method(self.a, self.b, third, out=out, alpha=self.alpha, beta=self.beta)
+
+    def check(self, layer, precision=None):
+        """Twice: the first call chooses, and the second takes the short path."""
+        for out in (None, self.upload(self.host[3])):
+            assert_close(self.run(layer, out), self.expected, precision or self.p.dtype)
+        return layer.choice(self.p.pass_)
+
+
+def first_precompiled(p, rewrites):
+    chain, _ = unwrap(registry.parse(f"{rewrites}/engine0"))
+    bench = GpuBench(p, builder())
+    for candidate in registry.in_cudnn_order(p, bench.builder, chain):
+        if not registry.compiles(candidate, p, bench.builder):
+            try:
+                bench.prepare(candidate)
+            except RuntimeError:
+                continue
+            return candidate.name
+    raise AssertionError(f"no engine runs {rewrites} of the {p}")

@@ -1,0 +1,61 @@
+"""The three passes in NumPy float64, written from the definition. Axes are (N, C, *space)."""
+
+import numpy as np
+
+from cudnn_select.problem import OPERANDS
+from cudnn_select.runtime.arrays import numpy_dtype
+
+TOLERANCE = {"float64": 1e-10, "float32": 1e-4, "tf32": 3e-3, "float16": 5e-3, "bfloat16": 3e-2}
+
+
+def convolve(problem, a, b):
+    """The pass's result from its two inputs in argument order."""
+    p = problem
+    first, second, written = OPERANDS[p.pass_]
+    given = {first: a, second: b, written: np.zeros(p.shape(written))}
+    x, w, y = (np.array(given[role], dtype=np.float64, order="C") for role in "xwy")
+    padded = np.pad(x, [(0, 0), (0, 0), *((lo, max(hi, 0)) for lo, hi in p.padding)])
+    padded = padded.reshape(p.n, p.groups, p.c // p.groups, *padded.shape[2:])
+    gw = w.reshape(p.groups, p.k // p.groups, *w.shape[1:])
+    gy = y.reshape(p.n, p.groups, p.k // p.groups, *y.shape[2:])
+    space = "def"[: p.rank]
+    for tap in np.ndindex(*p.kernel):
+        axes = zip(tap, p.dilation, p.stride, p.out_size, strict=True)
+        window = (..., *(slice(r * d, r * d + (o - 1) * s + 1, s) for r, d, s, o in axes))
+        at = (..., *(-1 - r if p.mirrored else r for r in tap))
+        if written == "y":
+            gy += np.einsum(f"ngc{space},gkc->ngk{space}", padded[window], gw[at])
+        elif written == "x":
+            padded[window] += np.einsum(f"ngk{space},gkc->ngc{space}", gy, gw[at])
+        else:
+            gw[at] = np.einsum(f"ngc{space},ngk{space}->gkc", padded[window], gy)
+    inside = (slice(lo, lo + size) for (lo, _), size in zip(p.padding, p.size, strict=True))
+    return {"y": y, "w": w, "x": padded[(..., *inside)].reshape(x.shape)}[written]
+
+
+def blended(problem, a, b, bias, old, alpha, beta):
+    result = convolve(problem, a, b)
+    if bias is not None:
+        result = result + bias.astype(np.float64).reshape(-1, *[1] * problem.rank)
+    return alpha * result + (beta * old.astype(np.float64) if beta else 0)
+
+
+def random_array(shape, dtype, seed=0):
+    return np.random.default_rng(seed).uniform(-1, 1, shape).astype(numpy_dtype(dtype))
+
+
+def random_operands(problem):
+    """The two inputs, the bias or None, and the output's old values: NaN if never read."""
+    shapes = [problem.shape(role) for role in OPERANDS[problem.pass_]]
+    a, b, old = (random_array(shape, problem.dtype, seed) for seed, shape in enumerate(shapes))
+    bias = random_array(old.shape[1], problem.dtype, 3) if problem.bias else None
+    return a, b, bias, old if problem.accumulates else np.full_like(old, np.nan)
+
+
+def assert_close(actual, expected, dtype):
+    """Relative L2 error. A floor keeps a few outputs that happen to cancel from deciding it."""
+    actual = np.asarray(actual.get() if hasattr(actual, "get") else actual).astype(np.float64)
+    assert actual.shape == expected.shape
+    floor = 1.0 if expected.size < 32 else 1e-30
+    error = np.linalg.norm(actual - expected) / max(np.linalg.norm(expected), floor)
+    assert error < TOLERANCE[dtype]

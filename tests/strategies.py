@@ -1,0 +1,101 @@
+"""Random small problems, rich in odd sizes and size-1 axes."""
+
+from hypothesis import strategies as st
+
+from cudnn_select.problem import ITEMSIZE, PASSES, Problem
+
+
+@st.composite
+def problems(
+    draw,
+    ranks=(1, 2, 3),
+    strides=(1, 1, 2, 3),
+    kernels=(1, 2, 3, 3, 5),
+    dilations=(1, 1, 2),
+    pads=(0, 0, 1, 2, 4),
+    channels=(1, 2, 3, 8, 12),
+    groups=(1, 1, 2, 3),
+    batches=(1, 2, 3),
+    dtypes=tuple(ITEMSIZE),
+    depthwise=False,
+):
+    def pick(values):
+        return draw(st.sampled_from(values))
+
+    rank, pass_, group_count = pick(ranks), pick(PASSES), pick(groups)
+    stride, kernel, dilation = (
+        tuple(pick(values) for _ in range(rank)) for values in (strides, kernels, dilations)
+    )
+    even = draw(st.booleans())
+    padding = tuple((lo, lo if even else pick(pads)) for lo in [pick(pads) for _ in range(rank)])
+    spare = {1: (0, 3, 13, 61, 300), 2: (0, 1, 5, 6, 14), 3: (0, 1, 2, 5)}[rank]
+    size = tuple(
+        max(1, d * (r - 1) + 1 - sum(pad)) + pick(spare)
+        for r, d, pad in zip(kernel, dilation, padding, strict=True)
+    )
+    c, k = (1, pick((1, 1, 1, 2, 3))) if depthwise else (pick(channels), pick(channels))
+    return Problem(
+        *(pass_, pick(batches), c * group_count, k * group_count),
+        *(size, kernel, stride, padding, dilation, group_count, pick(dtypes)),
+        channels_last=draw(st.booleans()),
+        mirrored=draw(st.booleans()),
+        bias=pass_ != "backward_filter" and draw(st.booleans()),
+        scaled=draw(st.booleans()),
+        accumulates=draw(st.booleans()),
+    )
+
+
+def _fold_names(draw, kind, problem):
+    sizes = (1, 2, 3) if problem.rank == 3 else (1, 1, 2, 3, 4, 8)
+    return kind + "x".join(str(draw(st.sampled_from(sizes))) for _ in range(problem.rank))
+
+
+@st.composite
+def rewritten(draw, kind, dtypes=tuple(ITEMSIZE)):
+    """A problem on which a kind of rewrite holds, and the rewrite's name."""
+    narrowed = {
+        "flip": {"strides": (1,)},
+        "flip/fold": {"strides": (1,)},
+        "subsample": {"kernels": (1,), "strides": (2, 3)},
+        "split": {"batches": (2, 3, 5)},
+        "rowfold": {"groups": (1,)},
+    }.get(kind, {})
+    p = draw(problems(dtypes=dtypes, **narrowed))
+    if kind.startswith("flip"):
+        pairs = zip(p.padding, p.span, strict=True)
+        padding = tuple((min(lo, span - 1), min(hi, span - 1)) for (lo, hi), span in pairs)
+        p = p.replace(padding=padding, size=tuple(map(max, p.size, p.span)))
+    if kind == "split":
+        return p, f"split{draw(st.integers(1, p.n - 1))}"
+    if not kind.endswith(("fold", "block")):
+        return p, kind
+    name = _fold_names(draw, kind, p)
+    if kind == "rowfold":
+        cell = p.stride[-1] * int(name[-1])
+        p = p.replace(channels_last=True, size=(*p.size[:-1], -(-p.size[-1] // cell) * cell))
+    return p, name
+
+
+REWRITE_KINDS = [
+    "flip",
+    "fold",
+    "rowfold",
+    "block",
+    "flip/fold",
+    "transpose",
+    "subsample",
+    "pad",
+    "split",
+]
+
+
+def depthwise_problems(dtypes=("float16", "bfloat16", "float32"), kernels=(1, 2, 3, 3, 4, 7)):
+    return problems(
+        ranks=(1, 2, 2),
+        strides=(1, 2),
+        kernels=kernels,
+        dilations=(1,),
+        groups=(1, 3, 8, 20, 136),
+        dtypes=dtypes,
+        depthwise=True,
+    )
