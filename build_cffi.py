@@ -10,7 +10,7 @@ from cffi import FFI
 ROOT = Path(__file__).resolve().parent
 
 builder = FFI()
-builder.set_source("cudnn_select.lowlevel._ffi", None)  # type: ignore[arg-type]
+builder.set_source("cudnn_select.lowlevel._ffi", None)
 for name in ("cudnn.h", "cublas.h", "driver.h"):
     builder.cdef((ROOT / "cudnn_select" / "lowlevel" / "declarations" / name).read_text())
 

@@ -70,9 +70,9 @@ def main() -> None:
                     shares.append(copy / ours)
                     kernel = f"{step.kernel.source.path.stem}.{step.kernel.name}"
                     print(
-                        f"{dtype} {layout} {layer.name:16}{rewrite.name:10}{outer.buffer} {kernel:14}"
-                        f"v{step.kernel.source.macros[0][1]} {plain / 1e6:6.1f} MB {ours * 1e6:7.1f} us, "
-                        f"copy {copy * 1e6:7.1f} us: {copy / ours:4.0%}"
+                        f"{dtype} {layout} {layer.name:16}{rewrite.name:10}{outer.buffer} "
+                        f"{kernel:14}v{step.kernel.source.macros[0][1]} {plain / 1e6:6.1f} MB "
+                        f"{ours * 1e6:7.1f} us, copy {copy * 1e6:7.1f} us: {copy / ours:4.0%}"
                     )
         print(
             f"{dtype} {layout}: median {statistics.median(shares):.0%} of a copy's bandwidth, from "

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from cudnn_select.errors import UnsupportedError
 from cudnn_select.exercise import Exercise
@@ -25,7 +26,7 @@ def as_tensor(exercise: Exercise, array: Any) -> Any:
     if len(shape) == 3:
         shape = (*shape[:2], 1, shape[2])
     strides = dense_strides(shape, exercise.problem.channels_last)
-    return torch.from_dlpack(array).as_strided(shape, strides)
+    return from_dlpack(array).as_strided(shape, strides)
 
 
 def torch_call(exercise: Exercise) -> Callable[[], Any]:
@@ -39,7 +40,7 @@ def torch_call(exercise: Exercise) -> Callable[[], Any]:
     padding, groups = (0,) * flat + tuple(before for before, _ in p.padding), p.groups
     if p.pass_ == "forward":
         function = torch.nn.functional.conv3d if p.rank == 3 else torch.nn.functional.conv2d
-        bias = None if exercise.bias is None else torch.from_dlpack(exercise.bias)
+        bias = None if exercise.bias is None else from_dlpack(exercise.bias)
         return lambda: function(a, b, bias, stride, padding, dilation, groups)
     backward, data = torch.ops.aten.convolution_backward.default, p.pass_ == "backward_data"
     tensors = (a, out, b) if data else (b, a, out)

@@ -88,7 +88,8 @@ def show(row: Row) -> None:
         f"{row['name']:18} {row['pass']:15} {torch_us:8.1f} {ours_us:8.1f} {speedup(row):6.2f}x "
         f"{row['device']['ours'] / row['floor']:6.1f}x "
         + "".join(f"{us:6.1f}" for us in host)
-        + f" {row['error']:8.1e} {row['choice'].partition(':')[0]}{'' if row['right'] else '  WRONG'}",
+        + f" {row['error']:8.1e} {row['choice'].partition(':')[0]}"
+        + ("" if row["right"] else "  WRONG"),
         flush=True,
     )
 
@@ -109,7 +110,8 @@ def summarise(rows: list[Row]) -> None:
         )
         print(
             f"host time of a forward call, median: PyTorch {theirs * 1e6:.1f} us, ours "
-            f"{ours * 1e6:.1f} us ({ours / theirs:.2f}), with out= {out * 1e6:.1f} us ({out / theirs:.2f})"
+            f"{ours * 1e6:.1f} us ({ours / theirs:.2f}), with out= {out * 1e6:.1f} us "
+            f"({out / theirs:.2f})"
         )
     furthest = sorted(rows, key=lambda row: row["floor"] / row["device"]["ours"])[:5]
     ratios = (f"{r['name']} {r['pass']} {r['device']['ours'] / r['floor']:.1f}x" for r in furthest)

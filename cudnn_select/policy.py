@@ -32,13 +32,6 @@ def parse_size(size: int | str | None, name: str = "workspace_limit") -> int | N
     return int(size)
 
 
-def format_size(size: int) -> str:
-    for unit, power in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
-        if size >= 2**power:
-            return f"{size / 2**power:.1f} {unit}"
-    return f"{size} B"
-
-
 @dataclass(frozen=True)
 class Policy:
     workspace_limit: int | None = None

@@ -33,12 +33,16 @@ class Prepared:
         Bytes that `launch` needs.
     shape : tuple of int
         Of the result.
+    settled : bool
+        False if the choice is a makeshift: made during graph capture, while memory was short, or
+        by "adaptive" before it has tuned. Preparing again later may find a better one.
     """
 
     def __init__(self, binding: Binding) -> None:
         self._binding, self._token, self._last = binding, object(), threading.local()
         selection, context = binding.select(), current_context()
         self.choice, self.workspace = selection.choice, selection.launch.workspace
+        self.settled = selection.review_after is None
         self.shape: Shape = binding.forms[2].shape
         self._device, self._biased = context.device, binding.problem.bias
         self._thread = threading.local()

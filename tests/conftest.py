@@ -1,7 +1,7 @@
 import os
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 from cudnn_select.runtime.cuda import missing_gpu
 
@@ -12,6 +12,8 @@ settings.register_profile(
     deadline=None,
     suppress_health_check=list(HealthCheck),
 )
+# Shrinking a failure compiles and searches again for every step.
+settings.register_profile("no-shrinking", settings.get_profile("seeded"), phases=[Phase.generate])
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("reference", "host_kernels")
 os.environ["CUDNN_SELECT_CACHE"] = "off"  # tests leave the user's stored choices alone

@@ -1,5 +1,10 @@
 """Runs problems through the public layers and holds the results against the reference."""
 
+import os
+import subprocess
+import sys
+import textwrap
+
 import numpy as np
 from reference import assert_close, blended, random_operands
 
@@ -80,3 +85,12 @@ def first_precompiled(p, rewrites):
                 continue
             return candidate.name
     raise AssertionError(f"no engine runs {rewrites} of the {p}")
+
+
+def in_new_process(code):
+    start = "from on_gpu import *\nfrom cudnn_select import *\n"
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-c", start + textwrap.dedent(code)]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()

@@ -5,7 +5,7 @@
 #if defined(FLOAT16)
 typedef unsigned short T;
 typedef float Real;
-__device__ inline Real widen(T value) { return half_to_float(value); }
+__device__ inline Real widen(T value) { return half_to_float<false>(value); }
 __device__ inline T narrow(Real value) { return float_to_half(value); }
 #elif defined(BFLOAT16)
 typedef unsigned short T;
@@ -34,27 +34,70 @@ __device__ inline T narrow(Real value) { return value; }
 
 typedef long long Wide;
 
-template <int N> struct alignas(N * sizeof(T)) Pack {
-    T at[N];
+// N elements in whole registers, so that moving them costs no packing or unpacking.
+template <int N> struct Pack {
+    static constexpr int BYTES = N * sizeof(T), WORDS = (BYTES + 3) / 4;
+    unsigned words[WORDS];
+
+    __device__ Real operator[](int e) const {
+#if defined(FLOAT16)
+        return e % 2 ? half_to_float<true>(words[e / 2]) : half_to_float<false>(words[e / 2]);
+#elif defined(BFLOAT16)
+        return __uint_as_float(e % 2 ? words[e / 2] & 0xffff0000 : words[e / 2] << 16);
+#elif defined(FLOAT32)
+        return __uint_as_float(words[e]);
+#else
+        return __hiloint2double(words[2 * e + 1], words[2 * e]);
+#endif
+    }
 };
 
-// Loads and stores go through a plain word, or the compiler splits them into elements.
-template <int BYTES> struct WordOf;
-template <> struct WordOf<2> { typedef unsigned short Type; };
-template <> struct WordOf<4> { typedef unsigned Type; };
-template <> struct WordOf<8> { typedef uint2 Type; };
-template <> struct WordOf<16> { typedef uint4 Type; };
+template <int N> __device__ inline Pack<N> narrow(const Real (&values)[N]) {
+    Pack<N> pack;
+#pragma unroll
+    for (int w = 0; w < pack.WORDS; ++w) {
+#if defined(FLOAT32)
+        pack.words[w] = __float_as_uint(values[w]);
+#elif defined(FLOAT64)
+        pack.words[w] = w % 2 ? __double2hiint(values[w / 2]) : __double2loint(values[w / 2]);
+#else
+        pack.words[w] = join(narrow(values[2 * w]), N > 1 ? narrow(values[(2 * w + 1) % N]) : 0);
+#endif
+    }
+    return pack;
+}
+
+// From one of the kernel's inputs, or zeros.
+template <int N> __device__ inline Pack<N> load_if(bool wanted, const T *from) {
+    Pack<N> pack = {};
+    load_words<Pack<N>::BYTES>(wanted, from, pack.words);
+    return pack;
+}
 
 template <int N> __device__ inline Pack<N> load(const T *from) {
-    typedef typename WordOf<N * sizeof(T)>::Type Word;
-    union { Word word; Pack<N> pack; } both = {*(const Word *)from};
-    return both.pack;
+    if constexpr (Pack<N>::BYTES == 2) {
+        return {{*(const unsigned short *)from}};
+    } else if constexpr (Pack<N>::BYTES == 4) {
+        return {{*(const unsigned *)from}};
+    } else if constexpr (Pack<N>::BYTES == 8) {
+        const uint2 v = *(const uint2 *)from;
+        return {{v.x, v.y}};
+    } else {
+        const uint4 v = *(const uint4 *)from;
+        return {{v.x, v.y, v.z, v.w}};
+    }
 }
 
 template <int N> __device__ inline void store(T *to, Pack<N> pack) {
-    typedef typename WordOf<N * sizeof(T)>::Type Word;
-    union { Pack<N> pack; Word word; } both = {pack};
-    *(Word *)to = both.word;
+    const unsigned *w = pack.words;
+    if constexpr (Pack<N>::BYTES == 2) *(unsigned short *)to = w[0];
+    else if constexpr (Pack<N>::BYTES == 4) *(unsigned *)to = w[0];
+    else if constexpr (Pack<N>::BYTES == 8) *(uint2 *)to = uint2{w[0], w[1]};
+    else *(uint4 *)to = uint4{w[0], w[1], w[2], w[3]};
+}
+
+template <int N> __device__ inline void store_if(bool wanted, T *to, Pack<N> pack) {
+    store_words<Pack<N>::BYTES>(wanted, to, pack.words);
 }
 
 struct Operands {
@@ -80,6 +123,18 @@ struct Blend {
         if (bias) value += bias_scale * widen(bias[channel]);
         if (beta != 0) value += beta * widen(*old);
         return narrow(value);
+    }
+
+    template <int N, typename Channel>
+    __device__ Pack<N> operator()(Pack<N> values, const T *old, Channel channel_of) const {
+        const Pack<N> before = beta != 0 ? load<N>(old) : Pack<N>{};
+        Real results[N];
+#pragma unroll
+        for (int e = 0; e < N; ++e) {
+            results[e] = alpha * values[e] + beta * before[e];
+            if (bias) results[e] += bias_scale * widen(bias[channel_of(e)]);
+        }
+        return narrow(results);
     }
 };
 

@@ -2,10 +2,50 @@
 
 #define DYNAMIC_SHARED(name) extern __shared__ __align__(16) unsigned char name[]
 
-__device__ inline float half_to_float(unsigned short bits) {
+template <bool UPPER> __device__ inline float half_to_float(unsigned pair) {
     float value;
-    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    if (UPPER)
+        asm("{ .reg .b16 a, b; mov.b32 {a, b}, %1; cvt.f32.f16 %0, b; }" : "=f"(value) : "r"(pair));
+    else
+        asm("{ .reg .b16 a, b; mov.b32 {a, b}, %1; cvt.f32.f16 %0, a; }" : "=f"(value) : "r"(pair));
     return value;
+}
+
+__device__ inline unsigned join(unsigned short lower, unsigned short upper) {
+    unsigned pair;
+    asm("mov.b32 %0, {%1, %2};" : "=r"(pair) : "h"(lower), "h"(upper));
+    return pair;
+}
+
+// Loads from memory that this kernel does not write, or leaves `w` as it is. Written as an `if`,
+// each load gets its own copy of the address arithmetic, and waits for the one before it.
+#define IF_WANTED(flag, step) "{ .reg .pred p; setp.ne.b32 p, " flag ", 0; @p " step "; }"
+template <int BYTES> __device__ inline void load_words(bool wanted, const void *from, unsigned *w) {
+    const int flag = wanted;
+    if constexpr (BYTES == 2)
+        asm(IF_WANTED("%2", "ld.global.nc.u16 %0, [%1]") : "+r"(w[0]) : "l"(from), "r"(flag));
+    else if constexpr (BYTES == 4)
+        asm(IF_WANTED("%2", "ld.global.nc.u32 %0, [%1]") : "+r"(w[0]) : "l"(from), "r"(flag));
+    else if constexpr (BYTES == 8)
+        asm(IF_WANTED("%3", "ld.global.nc.v2.u32 {%0, %1}, [%2]")
+            : "+r"(w[0]), "+r"(w[1]) : "l"(from), "r"(flag));
+    else
+        asm(IF_WANTED("%5", "ld.global.nc.v4.u32 {%0, %1, %2, %3}, [%4]")
+            : "+r"(w[0]), "+r"(w[1]), "+r"(w[2]), "+r"(w[3]) : "l"(from), "r"(flag));
+}
+
+template <int BYTES> __device__ inline void store_words(bool wanted, void *to, const unsigned *w) {
+    const int flag = wanted;
+    if constexpr (BYTES == 2)
+        asm volatile(IF_WANTED("%1", "st.global.u16 [%0], %2") : : "l"(to), "r"(flag), "r"(w[0]));
+    else if constexpr (BYTES == 4)
+        asm volatile(IF_WANTED("%1", "st.global.u32 [%0], %2") : : "l"(to), "r"(flag), "r"(w[0]));
+    else if constexpr (BYTES == 8)
+        asm volatile(IF_WANTED("%1", "st.global.v2.u32 [%0], {%2, %3}")
+                     : : "l"(to), "r"(flag), "r"(w[0]), "r"(w[1]));
+    else
+        asm volatile(IF_WANTED("%1", "st.global.v4.u32 [%0], {%2, %3, %4, %5}")
+                     : : "l"(to), "r"(flag), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
 }
 
 __device__ inline unsigned short float_to_half(float value) {

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ..errors import OutOfMemoryError
-from ..policy import format_size
+from ..text import format_size
 from .cuda import cupy
 
 #: A ``cupy.cuda.MemoryPointer``; the memory is given back when it is dropped.

@@ -13,9 +13,9 @@ from ..candidates.engine import CudnnEngine
 from ..candidates.recipe import unwrap
 from ..errors import CudnnError, OutOfMemoryError, UnsupportedError
 from ..lowlevel import AlgorithmResult
-from ..policy import format_size
 from ..problem import OPERANDS, ROLES, Problem, round_up
 from ..runtime import memory, once
+from ..text import format_size
 from . import timer
 from .check import Checker
 from .scratch import Scratch

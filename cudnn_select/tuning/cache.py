@@ -199,7 +199,8 @@ class Cache:
 
 
 @functools.cache
-def _cache_for(setting: str | None) -> Cache:
+def cache_for(setting: str | None) -> Cache:
+    """The cache that a value of the variable stands for."""
     if setting is None:
         return Cache(platformdirs.user_cache_path("cudnn_select"))
     return Cache(None if setting.strip().lower() in _OFF else setting)
@@ -207,4 +208,4 @@ def _cache_for(setting: str | None) -> Cache:
 
 def shared_cache() -> Cache:
     """The cache of layers that are not given one."""
-    return _cache_for(os.environ.get(VARIABLE))
+    return cache_for(os.environ.get(VARIABLE))

@@ -2,21 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from ..policy import format_size
+from ..text import aligned, format_size, format_time
 
 Source = Literal["heuristic", "timed", "stored", "pinned"]
 
 _ROWS_SHOWN = 12
-
-
-def format_time(seconds: float | None) -> str:
-    if seconds is None:
-        return "-"
-    return f"{seconds * 1e6:.1f} us" if seconds < 0.01 else f"{seconds * 1e3:.1f} ms"
 
 
 @dataclass(frozen=True)
@@ -80,17 +73,10 @@ class Choice:
         ]
         rows = [("", "device", "host", "workspace", "candidate", "")]
         for trial in shown:
-            size = "-" if trial.workspace is None else format_size(trial.workspace)
+            size = format_size(trial.workspace)
             times = format_time(trial.time), format_time(trial.host_time)
             rows.append(("*" * (trial.name == self.name), *times, size, trial.name, trial.remarks))
-        lines = [f"{self.name} ({self.source})", *_aligned(rows)]
+        lines = [f"{self.name} ({self.source})", aligned(rows, ">>>><<")]
         if hidden := len(self.ranking) - len(shown):
             lines.append(f"and {hidden} more; .table() shows them all")
         return "\n".join(lines)
-
-
-def _aligned(rows: list[tuple[str, str, str, str, str, str]]) -> Iterable[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        cells = zip(row, ">>>><<", widths, strict=True)
-        yield "  ".join(f"{cell:{side}{width}}" for cell, side, width in cells).rstrip()

@@ -10,13 +10,13 @@ from typing import Protocol
 
 from ..candidates.base import Candidate, Launch
 from ..errors import CudnnError, OutOfMemoryError, UnsupportedError
-from ..policy import format_size
-from .choice import Trial, format_time
-from .ranking import Effort, Ranking, best_first
+from ..text import format_size, format_time
+from .choice import Trial
+from .ranking import Effort, Ranking, best_first, near_best
 from .timer import Run, Timing, median, shuffled_rounds
 
 _FINALISTS = 6
-_FINALIST_MARGIN = 1.12  # screening is no more exact than this
+_FINALIST_MARGIN = 0.12  # screening is no more exact than this
 _ROUNDS = 5
 _FINAL_SHARE = 0.1  # of the budget, kept for the final rounds and the checks
 
@@ -130,8 +130,7 @@ class Search:
 
     def _final(self) -> list[str]:
         """Time the leaders properly, and return them."""
-        near = [t for t in self.timed() if t.cost <= self.best * _FINALIST_MARGIN]
-        leaders = sorted(near, key=lambda trial: trial.cost)[:_FINALISTS]
+        leaders = near_best(self.timed(), _FINALIST_MARGIN)[:_FINALISTS]
         affordable = _FINAL_SHARE * self.effort.seconds + max(0, self.left)
         rounds = min(_ROUNDS, int(affordable / sum(max(t.cost, 1e-3) for t in leaders)))
         expected = {t.name: Timing(t.time or 0, t.host_time or 0) for t in leaders}

@@ -14,8 +14,8 @@ from ..candidates.base import Builder, Candidate, Launch
 from ..candidates.recipe import unwrap
 from ..candidates.rewrites import pad
 from ..errors import CudnnError, OutOfMemoryError, UnsupportedError
-from ..policy import format_size
 from ..problem import Problem
+from ..text import format_size
 from .bench import GpuBench, find_algorithms
 from .cache import Cache
 from .choice import Choice, Source, Trial

@@ -13,7 +13,8 @@ from ..candidates.recipe import unwrap
 from ..candidates.registry import Family
 from ..errors import CudnnError, UnsupportedError
 from ..problem import Problem
-from .choice import Trial, format_time
+from ..text import format_time
+from .choice import Trial
 from .compilers import compile_elsewhere
 from .search import Search
 

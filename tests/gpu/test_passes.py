@@ -32,13 +32,10 @@ def test_groups(algo, p):
 
 @pytest.mark.parametrize("precision", [*ITEMSIZE, "tf32"])
 @pytest.mark.parametrize("pass_", PASSES)
-def test_a_layer_large_enough_for_tensor_cores(pass_, precision, record_property):
+def test_a_layer_large_enough_for_tensor_cores(pass_, precision):
     dtype = "float32" if precision == "tf32" else precision
     p = plain(pass_, n=4, c=64, k=64, size=(14, 14), dtype=dtype, channels_last=True)
-    case, layer = Case(p), layer_for(p, allow_tf32=precision == "tf32", time_budget=0.1)
-    case.check(layer, precision)
-    difference = case.run(layer).get().astype(np.float64) - case.expected
-    record_property("error", np.linalg.norm(difference) / np.linalg.norm(case.expected))
+    Case(p).check(layer_for(p, allow_tf32=precision == "tf32", time_budget=0.1), precision)
 
 
 def test_gradients_match_finite_differences(cp):

@@ -2,15 +2,11 @@
 
 import contextlib
 import gc
-import os
-import subprocess
-import sys
-import textwrap
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from on_gpu import Case, first_precompiled, layer_for, plain
+from on_gpu import Case, first_precompiled, in_new_process, layer_for, plain
 from reference import assert_close
 
 from cudnn_select import Cache, CudnnSelectWarning, dispatch, errors
@@ -22,15 +18,6 @@ from cudnn_select.tuning.bench import GpuBench
 pytestmark = pytest.mark.gpu
 
 HUNGRY = plain(n=16, c=32, k=32, size=(48, 48), dtype="float16")  # cuDNN transposes it
-
-
-def in_new_process(code):
-    start = "from on_gpu import *\nfrom cudnn_select import *\n"
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, "-c", start + textwrap.dedent(code)]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
-    assert done.returncode == 0, done.stderr
-    return done.stdout.strip()
 
 
 @pytest.fixture

@@ -39,7 +39,25 @@ template <typename To, typename From> To same_bits(From value) {
 
 inline float __uint_as_float(unsigned bits) { return same_bits<float>(bits); }
 inline unsigned __float_as_uint(float value) { return same_bits<unsigned>(value); }
-inline float half_to_float(unsigned short bits) { return same_bits<_Float16>(bits); }
+inline double __hiloint2double(unsigned high, unsigned low) { return same_bits<double>(uint2{low, high}); }
+inline unsigned __double2loint(double value) { return same_bits<uint2>(value).x; }
+inline unsigned __double2hiint(double value) { return same_bits<uint2>(value).y; }
+inline unsigned join(unsigned short lower, unsigned short upper) { return lower | unsigned(upper) << 16; }
+
+template <bool UPPER> float half_to_float(unsigned pair) {
+    return same_bits<_Float16>((unsigned short)(pair >> 16 * UPPER));
+}
+
+template <int BYTES> void store_words(bool wanted, void *to, const unsigned *words) {
+    if (wanted && (size_t)to % BYTES) abort();
+    if (wanted) memcpy(to, words, BYTES);
+}
+
+template <int BYTES> void load_words(bool wanted, const void *from, unsigned *words) {
+    if (wanted && (size_t)from % BYTES) abort();
+    if (wanted) memcpy(words, from, BYTES);
+}
+
 inline unsigned short float_to_half(float x) { return same_bits<unsigned short>(_Float16(x)); }
 template <typename Number> void atomicAdd(Number *to, Number value) { *to += value; }
 

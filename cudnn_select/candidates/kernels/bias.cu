@@ -12,7 +12,8 @@ struct Channels {
 KERNEL add_bias(Operands o, Channels s) {
     const Wide index = (Wide(blockIdx.x) * THREADS + threadIdx.x) * VECTOR;
     if (index >= s.outer * s.channels.value * s.inner) return;
-    Pack<VECTOR> values = load<VECTOR>(o.out + index);
+    const Pack<VECTOR> values = load<VECTOR>(o.out + index);
+    Real results[VECTOR];
     Wide place;
     int channel;
     if (s.small) {
@@ -23,13 +24,13 @@ KERNEL add_bias(Operands o, Channels s) {
     }
 #pragma unroll
     for (int e = 0; e < VECTOR; ++e) {
-        values.at[e] = narrow(widen(values.at[e]) + Real(o.bias_scale) * widen(o.bias[channel]));
+        results[e] = values[e] + Real(o.bias_scale) * widen(o.bias[channel]);
         if (++place == s.inner) {
             place = 0;
             if (++channel == s.channels.value) channel = 0;
         }
     }
-    store(o.out + index, values);
+    store(o.out + index, narrow(results));
 }
 
 // Both gradient kernels write one row of partial sums for each blockIdx.y, in a fixed order.
@@ -46,7 +47,7 @@ KERNEL sum_rows(Operands o, Channels s) {
         for (Wide r = blockIdx.y * down + row; r < s.outer; r += gridDim.y * down) {
             const Pack<VECTOR> values = load<VECTOR>(o.in + (r * channels + channel));
 #pragma unroll
-            for (int e = 0; e < VECTOR; ++e) sum[e] += widen(values.at[e]);
+            for (int e = 0; e < VECTOR; ++e) sum[e] += values[e];
         }
     }
 #pragma unroll
@@ -71,7 +72,7 @@ KERNEL sum_planes(Operands o, Channels s) {
         const Wide offset = i + (n * (s.channels.value - 1) + blockIdx.x) * s.inner;
         const Pack<VECTOR> values = load<VECTOR>(o.in + offset);
 #pragma unroll
-        for (int e = 0; e < VECTOR; ++e) sum += widen(values.at[e]);
+        for (int e = 0; e < VECTOR; ++e) sum += values[e];
     }
     sum = block_sum(sum, sums);
     if (threadIdx.x == 0) ((Real *)o.out)[Wide(blockIdx.y) * s.channels.value + blockIdx.x] = sum;

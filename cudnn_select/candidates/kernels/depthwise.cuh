@@ -13,10 +13,6 @@ struct Image {
     int size_u, size_v;
     int stride_u, stride_v, stride_c, stride_n;
 
-    __device__ bool holds(int u, int v) const {
-        return WRAPPED ? inside(u * stride_u + v, size_v) : inside(u, size_u) & inside(v, size_v);
-    }
-
     __device__ int at(int n, int c, int u, int v) const {
         return n * stride_n + c * stride_c + u * stride_u + v * stride_v;
     }
@@ -53,12 +49,31 @@ struct Share {
     }
 };
 
-template <int N>
-__device__ inline void load_line(Pack<VECTOR> (&line)[N], const T *data, const Image &image,
-                                 int offset, int u, int v) {
+// Which of the N places of a line, from u onwards, lie in an image. Lines differ only in v.
+template <int N> struct Line {
+    const Image &image;
+    int u;
+    unsigned masks[(N + 31) / 32];
+
+    __device__ Line(const Image &image, int u) : image(image), u(u) {
 #pragma unroll
-    for (int j = 0; j < N; ++j) {
-        line[j] = Pack<VECTOR>{};
-        if (image.holds(u + j, v)) line[j] = load<VECTOR>(data + (offset + j * image.stride_u));
+        for (int word = 0; word < (N + 31) / 32; ++word)
+            masks[word] = below(image.size_u - u - 32 * word) & ~below(-u - 32 * word);
     }
-}
+
+    __device__ static unsigned below(int bit) { return bit >= 32 ? ~0u : (1u << max(bit, 0)) - 1; }
+
+    __device__ bool holds(int j, int v) const {
+        if (WRAPPED) return inside((u + j) * image.stride_u + v, image.size_v);
+        return (inside(v, image.size_v) ? masks[j / 32] : 0) & 1u << j % 32;
+    }
+
+    template <typename Element> __device__ Element *at(Element *start, int j) const {
+        return (Element *)((char *)start + Wide(image.stride_u) * int(j * sizeof(T)));
+    }
+
+    __device__ void load(Pack<VECTOR> (&values)[N], const T *start, int v) const {
+#pragma unroll
+        for (int j = 0; j < N; ++j) values[j] = load_if<VECTOR>(holds(j, v), at(start, j));
+    }
+};

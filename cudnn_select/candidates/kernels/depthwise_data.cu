@@ -44,6 +44,7 @@ KERNEL convolve(Operands o, Depthwise s) {
         const int channel = CHANNELS_LAST ? share.channel : s.channels.pop(n);
         const int u = s.in_u + tu * advance(TILE_U, STRIDE_U);
         const int v = s.in_v + tv * advance(TILE_V, STRIDE_V);
+        const Line<REACH_U> reading(s.in, u);
         Real sums[TILE_V][TILE_U][VECTOR] = {};
         const int copies = BACKWARD && !STAGED ? s.multiplier.value : 1;
         for (int copy = 0; copy < copies; ++copy) {
@@ -52,12 +53,12 @@ KERNEL convolve(Operands o, Depthwise s) {
 #pragma unroll UNROLL_V
             for (int i = 0; i < REACH_V; ++i) {
                 Pack<VECTOR> line[REACH_U];
-                load_line(line, o.in, s.in, offset + i * s.in.stride_v, u, v + i);
+                reading.load(line, o.in + (offset + i * s.in.stride_v), v + i);
                 Reals inputs[REACH_U];
 #pragma unroll
                 for (int j = 0; j < REACH_U; ++j)
 #pragma unroll
-                    for (int e = 0; e < VECTOR; ++e) inputs[j].at[e] = widen(line[j].at[e]);
+                    for (int e = 0; e < VECTOR; ++e) inputs[j].at[e] = line[j][e];
 #pragma unroll
                 for (int p = 0; p < TILE_V; ++p) {
                     const int r = tap(p, i, TAPS_V, STRIDE_V);
@@ -68,7 +69,7 @@ KERNEL convolve(Operands o, Depthwise s) {
 #if STAGED
                         const Reals weight = staged[place * pitch + share.lane];
 #else
-                        const Reals weight = {widen(o.other[k * TAPS + place])};
+                        const Reals weight = {load_if<1>(true, o.other + (k * TAPS + place))[0]};
 #endif
 #pragma unroll
                         for (int q = 0; q < TILE_U; ++q) {
@@ -85,7 +86,8 @@ KERNEL convolve(Operands o, Depthwise s) {
         }
 
         const int out_u = s.out_u + tu * TILE_U, out_v = s.out_v + tv * TILE_V;
-        const int start = s.out.at(n, channel, out_u, out_v);
+        const Line<TILE_U> writing(s.out, out_u);
+        T *const out = o.out + s.out.at(n, channel, out_u, out_v);
         if (blend.needed()) {
             Reals bias = {};
             if (blend.bias) {
@@ -98,23 +100,18 @@ KERNEL convolve(Operands o, Depthwise s) {
 #pragma unroll
                 for (int q = 0; q < TILE_U; ++q) {
                     Pack<VECTOR> old = {};
-                    if (blend.beta != 0 && s.out.holds(out_u + q, out_v + p))
-                        old = load<VECTOR>(o.out + (start + p * s.out.stride_v + q * s.out.stride_u));
+                    if (blend.beta != 0 && writing.holds(q, out_v + p))
+                        old = load<VECTOR>(writing.at(out + p * s.out.stride_v, q));
 #pragma unroll
                     for (int e = 0; e < VECTOR; ++e)
-                        sums[p][q][e] =
-                            blend.alpha * sums[p][q][e] + bias.at[e] + blend.beta * widen(old.at[e]);
+                        sums[p][q][e] = blend.alpha * sums[p][q][e] + bias.at[e] + blend.beta * old[e];
                 }
         }
 #pragma unroll
         for (int p = 0; p < TILE_V; ++p)
 #pragma unroll
-            for (int q = 0; q < TILE_U; ++q) {
-                Pack<VECTOR> result;
-#pragma unroll
-                for (int e = 0; e < VECTOR; ++e) result.at[e] = narrow(sums[p][q][e]);
-                if (s.out.holds(out_u + q, out_v + p))
-                    store(o.out + (start + p * s.out.stride_v + q * s.out.stride_u), result);
-            }
+            for (int q = 0; q < TILE_U; ++q)
+                store_if(writing.holds(q, out_v + p), writing.at(out + p * s.out.stride_v, q),
+                         narrow(sums[p][q]));
     }
 }

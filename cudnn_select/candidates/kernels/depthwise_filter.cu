@@ -14,19 +14,21 @@ KERNEL correlate(Operands o, Depthwise s) {
         const int out_v = s.tiles_v.pop(n), out_u = s.tiles_u.pop(n) * TILE_U;
         const int u = s.in_u + out_u * STRIDE_U, v = s.in_v + out_v * STRIDE_V + first_row;
         Pack<VECTOR> gradient[TILE_U];
-        load_line(gradient, o.other, s.out, s.out.at(n, share.channel, out_u, out_v), out_u, out_v);
+        const T *dy = o.other + s.out.at(n, share.channel, out_u, out_v);
+        Line<TILE_U>(s.out, out_u).load(gradient, dy, out_v);
+        const Line<REACH_U> reading(s.in, u);
         const int offset = s.in.at(n, source, u, v);
 #pragma unroll
         for (int r = 0; r < TILE_V; ++r) {
             Pack<VECTOR> line[REACH_U];
-            load_line(line, o.in, s.in, offset + r * s.in.stride_v, u, v + r);
+            reading.load(line, o.in + (offset + r * s.in.stride_v), v + r);
 #pragma unroll
             for (int q = 0; q < TILE_U; ++q)
 #pragma unroll
                 for (int t = 0; t < TAPS_U; ++t)
 #pragma unroll
                     for (int e = 0; e < VECTOR; ++e)
-                        sums[r][t][e] += widen(gradient[q].at[e]) * widen(line[q * STRIDE_U + t].at[e]);
+                        sums[r][t][e] += gradient[q][e] * line[q * STRIDE_U + t][e];
         }
     }
 
@@ -57,6 +59,7 @@ KERNEL correlate(Operands o, Depthwise s) {
 #pragma unroll 1
         for (int i = threadIdx.x; i < count; i += blockDim.x) {
             Real total = 0;
+#pragma unroll 4
             for (int other = 0; other < rows; ++other) total += held[other * lanes * VECTOR * TAPS_U + i];
             const int place = s.first_tap + (first_row + r) * s.tap_v + i % TAPS_U * s.tap_u;
             partial[i / TAPS_U * TAPS + place] = total;

@@ -57,19 +57,20 @@ KERNEL pack(Operands o, Packing p) {
     if (!at.active) return;
 
     const int pitch = p.walk.columns * VECTOR, down = p.walk.down;
+    const T *in = o.in + column.x;
     T *out = o.out + (at.first_row * pitch + at.column);
     for (int first = at.row; first < at.rows; first += BATCH * down) {
-        Pack<VECTOR> values[BATCH] = {};
+        Pack<VECTOR> values[BATCH];
 #pragma unroll
         for (int i = 0; i < BATCH; ++i) {
             const int4 row = table[min(first + i * down, at.rows - 1)];
-            if (inside(row.y + column.y, s.axis[0].size.value)
-                && inside(row.z + column.z, s.axis[1].size.value))
-                values[i] = load<VECTOR>(o.in + (row.x + column.x));
+            const bool held = inside(row.y + column.y, s.axis[0].size.value)
+                & inside(row.z + column.z, s.axis[1].size.value);
+            values[i] = load_if<VECTOR>(held, in + row.x);
         }
 #pragma unroll
         for (int i = 0; i < BATCH; ++i)
-            if (first + i * down < at.rows) store(out + (first + i * down) * pitch, values[i]);
+            store_if(first + i * down < at.rows, out + (first + i * down) * pitch, values[i]);
     }
 }
 
@@ -116,25 +117,24 @@ KERNEL unpack(Operands o, Unpacking p) {
     const int pitch = p.walk.columns * VECTOR, down = p.walk.down;
     T *out = o.out + (at.first_row * pitch + at.column);
     for (int first = at.row; first < at.rows; first += BATCH * down) {
-        Pack<VECTOR> values[BATCH] = {};
+        Pack<VECTOR> values[BATCH];
 #pragma unroll
         for (int i = 0; i < BATCH; ++i) {
             const int row = table[min(first + i * down, at.rows - 1)].x;
-            if ((row | column) >= 0) values[i] = load<VECTOR>(o.in + (row + column));
+            values[i] = load_if<VECTOR>((row | column) >= 0, o.in + column + row);
         }
         if (blend.needed()) {
 #pragma unroll
             for (int i = 0; i < BATCH; ++i) {
-                const int row = min(first + i * down, at.rows - 1);
-                if (row != first + i * down) break;
-#pragma unroll
-                for (int e = 0; e < VECTOR; ++e)
-                    values[i].at[e] = blend(widen(values[i].at[e]), out + (row * pitch + e),
-                                            table[row].y + p.inner.remainder(channel + e));
+                const int row = first + i * down;
+                if (row >= at.rows) break;
+                values[i] = blend(values[i], out + row * pitch, [&](int e) {
+                    return table[row].y + p.inner.remainder(channel + e);
+                });
             }
         }
 #pragma unroll
         for (int i = 0; i < BATCH; ++i)
-            if (first + i * down < at.rows) store(out + (first + i * down) * pitch, values[i]);
+            store_if(first + i * down < at.rows, out + (first + i * down) * pitch, values[i]);
     }
 }

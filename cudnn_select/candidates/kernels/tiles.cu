@@ -6,7 +6,21 @@
 #include "cells.cuh"
 
 constexpr int BATCH = 8;  // loads in flight
-constexpr int WORD = VECTOR * sizeof(T) >= 4 && sizeof(T) == 2 ? 2 : 1;  // elements a shared access
+
+// Rows of the tile in shared memory are aligned only to words, so vectors move a word at a time.
+__device__ inline Pack<VECTOR> load_shared(const T *from) {
+    if (VECTOR == 1) return load<VECTOR>(from);
+    Pack<VECTOR> pack;
+#pragma unroll
+    for (int w = 0; w < pack.WORDS; ++w) pack.words[w] = ((const unsigned *)from)[w];
+    return pack;
+}
+
+__device__ inline void store_shared(T *to, Pack<VECTOR> pack) {
+    if (VECTOR == 1) return store(to, pack);
+#pragma unroll
+    for (int w = 0; w < pack.WORDS; ++w) ((unsigned *)to)[w] = pack.words[w];
+}
 
 struct Tiling {
     Cells cells;
@@ -80,16 +94,16 @@ KERNEL pack(Operands o, Tiling p) {
     DYNAMIC_SHARED(shared);
     const Tile tile(p, shared);
     for (int first = tile.column; first < tile.width; first += BATCH * tile.column_step) {
-        T values[BATCH];
+        Pack<1> values[BATCH];
 #pragma unroll
         for (int i = 0; i < BATCH; ++i) {
             const int offset = tile.plain(first + i * tile.column_step);
-            values[i] = offset >= 0 ? o.in[offset] : T(0);
+            values[i] = load_if<1>(offset >= 0, o.in + offset);
         }
 #pragma unroll
         for (int i = 0; i < BATCH; ++i) {
             const int j = first + i * tile.column_step;
-            if (j < tile.width) *tile.at(tile.row, j) = values[i];
+            if (j < tile.width) store(tile.at(tile.row, j), values[i]);
         }
     }
     __syncthreads();
@@ -100,17 +114,9 @@ KERNEL pack(Operands o, Tiling p) {
         const int j = p.vectors.pop(m) * VECTOR;
         if (j >= tile.width || tile.row_starts[m] < 0) continue;
         T *out = o.out + (tile.row_starts[m] + j);
-        Pack<VECTOR> values;
-#pragma unroll
-        for (int e = 0; e < VECTOR; e += WORD) {
-            const Pack<WORD> word = load<WORD>(tile.at(m, j + e));
-            values.at[e] = word.at[0], values.at[e + WORD - 1] = word.at[WORD - 1];
-        }
-        if (blend.needed()) {
-#pragma unroll
-            for (int e = 0; e < VECTOR; ++e)
-                values.at[e] = blend(widen(values.at[e]), out + e, tile.first_column + j + e);
-        }
+        Pack<VECTOR> values = load_shared(tile.at(m, j));
+        if (blend.needed())
+            values = blend(values, out, [&](int e) { return tile.first_column + j + e; });
         store(out, values);
     }
 }
@@ -119,7 +125,7 @@ KERNEL unpack(Operands o, Tiling p) {
     DYNAMIC_SHARED(shared);
     const Tile tile(p, shared);
     for (int first = threadIdx.x; first < tile.vector_count(); first += 4 * THREADS) {
-        Pack<VECTOR> values[4] = {};
+        Pack<VECTOR> values[4];
         int places[4];
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
@@ -127,19 +133,12 @@ KERNEL unpack(Operands o, Tiling p) {
             const bool mine = m < tile.vector_count();
             const int j = p.vectors.pop(m) * VECTOR;
             places[i] = mine ? m * p.pitch + j : -1;
-            if (mine && j < tile.width && tile.row_starts[m] >= 0)
-                values[i] = load<VECTOR>(o.in + (tile.row_starts[m] + j));
+            const int start = tile.row_starts[mine ? m : 0];
+            values[i] = load_if<VECTOR>(mine & (j < tile.width) & (start >= 0), o.in + (start + j));
         }
 #pragma unroll
-        for (int i = 0; i < 4; ++i) {
-            if (places[i] < 0) break;
-#pragma unroll
-            for (int e = 0; e < VECTOR; e += WORD) {
-                Pack<WORD> word;
-                word.at[0] = values[i].at[e], word.at[WORD - 1] = values[i].at[e + WORD - 1];
-                store(tile.data + places[i] + e, word);
-            }
-        }
+        for (int i = 0; i < 4; ++i)
+            if (places[i] >= 0) store_shared(tile.data + places[i], values[i]);
     }
     __syncthreads();
 
@@ -148,7 +147,7 @@ KERNEL unpack(Operands o, Tiling p) {
 #pragma unroll 4
         for (int j = tile.column; j < tile.width; j += tile.column_step) {
             const int offset = tile.plain(j);
-            if (offset >= 0) o.out[offset] = *tile.at(tile.row, j);
+            store_if(offset >= 0, o.out + offset, load<1>(tile.at(tile.row, j)));
         }
         return;
     }

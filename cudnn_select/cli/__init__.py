@@ -1,0 +1,5 @@
+"""The ``cudnn-select`` command."""
+
+from .app import main
+
+__all__ = ["main"]

@@ -1,0 +1,42 @@
+"""The commands, and the exit status of each kind of failure."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+
+import typer
+
+from ..errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    CudnnSelectError,
+    InstallationError,
+    NoDeviceError,
+)
+from . import cache, compare, explain, info, tune
+from .output import Status, say
+
+app = typer.Typer(
+    help="Find the fastest correct way to run convolutions on an NVIDIA GPU.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode="markdown",
+)
+for command in (compare.compare, tune.tune, explain.explain, info.info):
+    app.command()(command)
+app.add_typer(cache.app, name="cache")
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
+        try:
+            app(arguments, prog_name="cudnn-select")
+        except (CudnnSelectError, OSError) as error:
+            say(f"error: {error}")
+            if isinstance(error, InstallationError | NoDeviceError):
+                raise SystemExit(Status.UNUSABLE) from None
+            bad_input = isinstance(error, ArgumentError | ArgumentTypeError | OSError)
+            raise SystemExit(Status.BAD_INPUT if bad_input else Status.FAILED) from None

@@ -1,0 +1,100 @@
+"""Times our convolution against PyTorch's on one layer's real call, host time included."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from ...errors import CudnnSelectError
+from ...tuning import timer
+from .functional import Arguments, convolve, pytorchs, state
+from .passes import Passes, Tensor, as_host, passes_for
+
+#: Ours must take no more than this share of PyTorch's time to count as faster.
+MARGIN = 0.93
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The outcome for one input. Times are seconds for the forward call and its backward."""
+
+    shape: tuple[int, ...]
+    ours: bool
+    remark: str
+    pytorch_time: float | None = None
+    our_time: float | None = None
+
+
+def _race(theirs: Callable[[], object], ours: Callable[[], object]) -> tuple[float, float]:
+    runs = timer.compare({"theirs": theirs, "ours": ours}, 5)
+    return timer.median(runs["theirs"]).cost, timer.median(runs["ours"]).cost
+
+
+def _share_passes(
+    passes: Passes, operands: dict[str, tuple[Tensor, Tensor, Tensor | None]]
+) -> list[str]:
+    """Leave each pass to whoever runs it faster, and name those that are ours."""
+    won = []
+    for pass_, tensors in operands.items():
+        sides = (
+            functools.partial(run, pass_, *tensors) for run in (passes.run_theirs, passes.run_ours)
+        )
+        theirs, ours = _race(*sides)
+        if ours < MARGIN * theirs:
+            name = passes.prepared(pass_, tensors[2] is not None).choice.name
+            won.append(f"{pass_}: {name.partition(':')[0]}")
+        passes.theirs = (
+            passes.theirs - {pass_} if ours < MARGIN * theirs else passes.theirs | {pass_}
+        )
+    return won
+
+
+def _contest(x: Tensor, w: Tensor, bias: Tensor | None, arguments: Arguments) -> Verdict:
+    shape, training = tuple(x.shape), torch.is_grad_enabled()
+    x, w = (tensor.detach().requires_grad_(training and tensor.requires_grad) for tensor in (x, w))
+    if bias is not None:
+        bias = bias.detach().requires_grad_(training and bias.requires_grad)
+    leaves = [t for t in (x, w, bias) if t is not None and t.requires_grad]
+    with torch.no_grad():
+        if (stated := state(x, w, bias, arguments)) is None:
+            return Verdict(shape, False, "only PyTorch runs this call")
+        passes = passes_for(stated.spec, stated.x, True)
+        dy = stated.x.new_empty(passes.y_shape)
+        dy = passes.dense(dy.normal_(generator=torch.Generator(x.device)))  # not the model's stream
+        operands = {"forward": (stated.x, stated.w, stated.bias)}
+        if x.requires_grad:
+            operands["backward_data"] = dy, stated.w, None
+        if w.requires_grad:
+            operands["backward_filter"] = stated.x, dy, None
+        won = _share_passes(passes, operands)
+    if not won:
+        return Verdict(shape, False, "no pass is faster")
+
+    def step(function: Callable[..., Tensor], *extra: bool) -> Callable[[], object]:
+        def run() -> object:
+            y = function(x, w, bias, arguments, *extra)
+            return torch.autograd.grad(y, leaves, dy.view_as(y)) if leaves else y
+
+        return run
+
+    theirs, ours = _race(step(pytorchs), step(convolve, True))
+    faster = ours < MARGIN * theirs
+    return Verdict(
+        shape, faster, ", ".join(won) if faster else "not faster as a whole", theirs, ours
+    )
+
+
+def judge(x: Tensor, w: Tensor, bias: Tensor | None, arguments: Arguments) -> Verdict:
+    """Leaves gradients, random state and activation checkpointing as they were."""
+    unhooked = torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t)
+    # Autocast would cast our copy of x once for PyTorch's side, and not on every call.
+    casting = torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda")
+    uncached = torch.autocast("cuda", *casting, cache_enabled=False)
+    try:
+        with torch.cuda.device(x.device), as_host(), unhooked, uncached:
+            return _contest(x, w, bias, arguments)
+    except (CudnnSelectError, torch.cuda.OutOfMemoryError) as error:
+        return Verdict(tuple(x.shape), False, str(error).splitlines()[0])
