@@ -96,14 +96,13 @@ def changing_inputs(count: int) -> Iterator[Any]:
 
 
 @app.command(hidden=True)
-def one_run(algo: str, sizes: int) -> None:
+def one_run(algo: str, sizes: int, folder: Path) -> None:
+    cache = Cache(folder)
     conv, w = (
-        Conv2d(padding=1, layout="NHWC", algo=algo, cache=Cache(None)),
+        Conv2d(padding=1, layout="NHWC", algo=algo, cache=cache),
         cupy.ones((32, 3, 3, 32), "float16"),
     )
-    recurring = Exercise(alexnet(), "forward").call(
-        make_layer(alexnet(), algo=algo, cache=Cache(None))
-    )
+    recurring = Exercise(alexnet(), "forward").call(make_layer(alexnet(), algo=algo, cache=cache))
     cupy.cuda.Device().synchronize()
     began = time.perf_counter()
     for x in changing_inputs(sizes):
@@ -119,9 +118,11 @@ def adaptive(sizes: int = 2000) -> None:
     timed = device_time(
         Exercise(alexnet(), "forward").call(make_layer(alexnet(), cache=Cache(None)))
     )
-    (base, before), (total, after) = (
-        in_new_process("one-run", a, sizes) for a in ("heuristic", "adaptive")
-    )
+    with tempfile.TemporaryDirectory() as folder:
+        runs = [
+            in_new_process("one-run", algo, sizes, folder) for algo in ("heuristic", "adaptive")
+        ]
+    (base, before), (total, after) = runs
     print(f"{sizes} sizes: heuristic {base:.2f} s, adaptive {total:.2f} s, {total / base:.2f}x")
     print(
         f"alexnet_conv1 at the end: heuristic {before * 1e6:.0f} us, adaptive {after * 1e6:.0f} "

@@ -10,12 +10,13 @@ from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, NamedTuple, Protocol
 
+from .candidates.base import Launch
 from .errors import ArgumentError, ArgumentTypeError, CudnnError, OutOfMemoryError
 from .lowlevel.driver import relaxed_capture
-from .runtime import arrays, capture
+from .runtime import arrays, capture, memory
 from .runtime.arrays import Array, Form
 from .runtime.context import Context, current_context
-from .runtime.cuda import cupy
+from .runtime.cuda import cupy, refuse_if_forked
 from .tuning.selection import Selection
 
 #: Prepared calls that one thread keeps. A plan holds about 200 KiB of host memory.
@@ -190,6 +191,7 @@ def scalar(value: Any, name: str) -> float:
 
 
 def _run_any(owner: Owner, given: Request) -> Array:
+    refuse_if_forked()
     names = (*owner._names(given.pass_), "bias", "out")
     values = given.a, given.b, given.bias, given.out
     present = {i: value for i, value in enumerate(values) if i < 2 or value is not None}
@@ -270,28 +272,46 @@ def _launch(
     if request.beta and target is not out:
         target[...] = out
     graph = capture.current_capture(context.stream) if capturing else None
-    block = None
-    while size := call.selection.launch.workspace:
-        try:
-            stream = cupy().cuda.get_current_stream()
-            block = graph.workspace(size, stream.ptr) if graph else context.workspace(size, stream)
-            break
-        except OutOfMemoryError:
-            if (selection := call.smaller(size)) is None:
-                raise
-            call.adopt(selection, request, context)
-    launch = call.selection.launch
     if graph:
-        ours = [
-            copy
-            for copy, its in ((a, request.a), (b, request.b), (bias, request.bias))
-            if copy is not its
-        ]
-        graph.kept += [launch, context, *ours, *[target] * (out is not None and target is not out)]
-    bias_at, workspace = 0 if bias is None else bias.data.ptr, 0 if block is None else block.ptr
-    launch.run(context, a.data.ptr, b.data.ptr, target.data.ptr, bias_at, workspace)
+        pairs = (a, request.a), (b, request.b), (bias, request.bias)
+        graph.kept += [context, *(ours for ours, theirs in pairs if ours is not theirs)]
+        graph.kept += [target] * (out is not None and target is not out)
+    addresses = a.data.ptr, b.data.ptr, target.data.ptr, 0 if bias is None else bias.data.ptr
+    while error := _try_launch(call.selection.launch, addresses, context, graph, request.beta):
+        if (selection := call.smaller(call.selection.launch.workspace)) is None:
+            raise error
+        call.adopt(selection, request, context)
     if out is None:
         return target
     if target is not out:
         out[...] = target
     return out
+
+
+def _try_launch(
+    launch: Launch,
+    addresses: tuple[int, int, int, int],
+    context: Context,
+    graph: capture.Capture | None,
+    beta: float,
+) -> Exception | None:
+    """The error, if memory ran short and something smaller may be run in its place."""
+    size, stream, block = launch.workspace, cupy().cuda.get_current_stream(), None
+    try:
+        if size:
+            block = graph.workspace(size, stream.ptr) if graph else context.workspace(size, stream)
+    except OutOfMemoryError as error:
+        return error
+    if graph:
+        graph.kept.append(launch)
+    try:
+        launch.run(context, *addresses, 0 if block is None else block.ptr)
+    except CudnnError as error:
+        # Kernels load at their first launch, into memory that the workspace may just have taken.
+        # With a beta, a launch that failed halfway cannot be done again.
+        if beta or graph or not memory.is_scarce():
+            raise
+        block = None
+        memory.release_spare()
+        return error
+    return None

@@ -30,8 +30,8 @@ def compile_for(source, architecture="sm_90"):
     "path", [f for f in FILES if "depthwise" not in f.name], ids=lambda f: f.name
 )
 def test_a_kernel_compiles(path, dtype):
-    compile_for(Source(path, dtype, (("VECTOR", 1),)), "sm_75")
-    compile_for(Source(path, dtype, (("VECTOR", 16 // ITEMSIZE[dtype]),)))
+    compile_for(Source(path, dtype, (("VECTOR", 1), ("PIXELS", 0))), "sm_75")
+    compile_for(Source(path, dtype, (("VECTOR", 16 // ITEMSIZE[dtype]), ("PIXELS", 1))))
 
 
 @pytest.mark.parametrize("pass_", PASSES)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple
 
-from ..errors import ArgumentError
+from ..errors import ArgumentError, UnsupportedError
 from ..problem import ROLES, Problem, Role, ceil_div, round_up
 from ..runtime.context import Context
 from ..runtime.kernels import INDEX_LIMIT, KernelCall, Source, divisor, widest_vector
@@ -61,7 +62,7 @@ def _lanes(vectors: int, most: int) -> int:
 
     def idle(lanes: int) -> float:
         covered = round_up(vectors, lanes) / vectors * _THREADS / (_THREADS // lanes * lanes)
-        return covered * (1 if lanes == vectors or lanes % 8 == 0 else 1.2) * (1 + 1 / lanes)
+        return covered * (1 if lanes == vectors or lanes % 8 == 0 else 1.1) * (1 + 1 / lanes)
 
     return min(range(1, min(vectors, most) + 1), key=idle)
 
@@ -98,7 +99,9 @@ class Depthwise:
 
         channels, taps = p.c if backward else p.k, prod(p.kernel)
         staged = last and p.k == p.c and not filter_
-        most = min(64, _SHARED_BYTES // (4 * taps * self.vector) - 1) if staged else 64
+        # Fewer channels a block leave fewer weights to stage or sum, and more pixels to share.
+        most = 64 if taps <= 9 else max(8, 32 // self.vector)
+        most = min(most, _SHARED_BYTES // (4 * taps * self.vector) - 1) if staged else most
         require(most > 0, "the weights do not fit in shared memory")
         lanes = _lanes(channels // self.vector, most) if last else 1
         strips = ceil_div(channels // self.vector, lanes) if last or filter_ else 1
@@ -112,7 +115,7 @@ class Depthwise:
             shared = 4 * _THREADS * self.vector * u.taps
             require(shared <= _SHARED_BYTES, "the sums do not fit in shared memory")
         else:
-            tap_groups, turns = 1, max(1, min(4, rounds * strips // 4096)) if staged else 1
+            tap_groups, turns = 1, max(1, min(4, rounds * strips // 2048)) if staged else 1
             shared = 4 * taps * (lanes | 1) * self.vector if staged else 0
         parts = ceil_div(rounds, turns)
 
@@ -190,29 +193,39 @@ def _tiles(p: Problem) -> Iterator[Depthwise]:
         options = [n for n in (length, length * 7 // 8) if n % step_u == 0 and n > 3]
         return min(options, key=lambda n: round_up(extent, n)) if extent > 1 else length
 
+    taps, filter_ = u.taps * v.taps, p.written == "w"
+
+    def rows(vector: int, sums: int) -> int:
+        """Rows of taps for one thread, in equal groups of about this many sums."""
+        return ceil_div(v.taps, ceil_div(v.taps, max(1, sums // (u.taps * vector))))
+
     if not _channels_last(p):
-        for length in (8, 16):
-            rows = ceil_div(v.taps, ceil_div(v.taps * u.taps, 64))
-            yield Depthwise(rows if p.written == "w" else step_v, fitted(length), 1)
-        if p.written != "w" and v.taps > 3 and u.taps > 1:
-            yield Depthwise(2, fitted(8), 1)
+        for length in (8, 16, 32) if extent >= 28 else (4, 8) if max(p.stride) > 1 else (8, 16):
+            yield Depthwise(rows(1, 64) if filter_ else step_v, fitted(length), 1)
+        if not filter_ and min(u.taps, v.taps) > 3 and v.stride == 1:
+            yield Depthwise(2, fitted(16), 1)
         return
-    widths = (8, 4, 2) if u.taps * v.taps <= 9 else (4, 2, 1)
-    for vector in dict.fromkeys(min(width, _widest(p)) for width in widths):
-        if p.written == "w":
-            rows = ceil_div(v.taps, ceil_div(v.taps * u.taps * vector, 100))
-            yield Depthwise(rows, fitted(4 if vector == 8 else 8 if vector > 1 else 16), vector)
-        elif v.out_size == v.size == v.stride == 1:
-            yield Depthwise(1, 8 if vector > 2 else 16, vector)
-        else:
-            looped, unrolled = {8: (2, 4), 4: (2, 8), 2: (4, 8), 1: (4, 16)}[vector]
-            strided = u.stride > 1 and not backward
-            yield Depthwise(looped, fitted(4 if strided else unrolled), vector)
+    wide, narrow = min(4, _widest(p)), min(2, _widest(p))
+    if filter_:
+        yield Depthwise(rows(wide, 40), fitted(8 if u.taps <= 3 or extent < 14 else 16), wide)
+        yield Depthwise(rows(narrow, 56), fitted(16 if extent >= 14 else 8), narrow)
+        yield Depthwise(
+            rows(_widest(p), 72 if taps <= 9 else 8), fitted(8 if u.taps > 3 else 4), _widest(p)
+        )
+    elif v.out_size == v.size == v.stride == 1:
+        yield from (Depthwise(1, 8, vector) for vector in (wide, _widest(p)))
+    else:
+        yield Depthwise(2, fitted(8), narrow)
+        yield Depthwise(2, 4, wide) if taps <= 9 else Depthwise(2, fitted(16), narrow)
+        yield Depthwise(2, 4, _widest(p)) if taps <= 9 else Depthwise(4, fitted(8), narrow)
 
 
 def propose(problem: Problem, builder: Builder) -> Iterator[Depthwise]:
     if applies(problem) and problem.k <= 8 * problem.c:
-        yield from dict.fromkeys(_tiles(problem))
+        for tile in dict.fromkeys(_tiles(problem)):
+            with contextlib.suppress(UnsupportedError):
+                tile.kernel(problem)
+                yield tile
 
 
 def parse(name: str) -> Depthwise | None:

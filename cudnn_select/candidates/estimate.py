@@ -36,7 +36,8 @@ def solving(problem: Problem, builder: Builder) -> float:
     arithmetic = work / (_OF_PEAK * hardware.rate(p.dtype, builder.policy.allow_tf32))
     memory = _moving(p.traffic, builder)
     if p.written == "x" and max(p.stride) > 1:  # it runs as one small product for each phase
-        arithmetic, memory = 1.5 * arithmetic, 1.3 * memory
+        penalty = 1 + min(32, prod(p.stride)) / 8
+        arithmetic, memory = penalty * arithmetic, penalty * memory
     return _LAUNCH + max(arithmetic, memory) + 0.2 * min(arithmetic, memory)
 
 

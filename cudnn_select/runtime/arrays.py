@@ -38,6 +38,8 @@ def _on_gpu_by_dlpack(value: Any) -> bool:
 
 
 def require_gpu_array(value: Any, name: str) -> None:
+    if type(value).__module__ == "cupy":
+        return
     if not _on_gpu_by_dlpack(value) and not hasattr(value, "__cuda_array_interface__"):
         kind = f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")
         fix = f"move it there with cupy.asarray({name})" if value is not None else "pass one"

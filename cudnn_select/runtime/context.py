@@ -9,6 +9,7 @@ from typing import Any
 
 from ..lowlevel import Handle
 from ..lowlevel.cublas import BlasHandle
+from ..lowlevel.driver import relaxed_capture
 from . import once
 from .cuda import cupy
 from .hardware import hardware_of
@@ -31,7 +32,7 @@ class Context:
 
     @cached_property
     def blas(self) -> BlasHandle:
-        with once.setting_up():
+        with once.setting_up(), relaxed_capture():
             return BlasHandle()
 
     def use_stream(self, stream: int) -> None:
@@ -72,7 +73,7 @@ def current_context() -> Context:
     device = cuda.runtime.getDevice()
     if device not in _thread.contexts:
         cuda.runtime.setDevice(device)  # binds CUDA to a new thread, which driver calls need
-        with once.setting_up():
+        with once.setting_up(), relaxed_capture():
             _thread.contexts[device] = Context(device)
     context = _thread.contexts[device]
     context.use_stream(cuda.get_current_stream().ptr)

@@ -16,11 +16,15 @@ _module: Any = None
 _forked = False
 
 
+def refuse_if_forked() -> None:
+    if _forked:
+        raise NoDeviceError(_FORKED)
+
+
 def cupy() -> Any:
     """The CuPy module, once it is known to have a GPU."""
     global _module
-    if _forked:
-        raise NoDeviceError(_FORKED)
+    refuse_if_forked()
     if _module is None:
         try:
             import cupy as module

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..errors import InstallationError
+from ..errors import InstallationError, OutOfMemoryError
 from ..lowlevel.library import INSTALL_HINT
 from . import once
 from .cuda import cupy
@@ -75,6 +75,8 @@ def _module(source: Source, device: int) -> Any:
     try:
         module.compile()
     except (OSError, RuntimeError) as error:
+        if "OUT_OF_MEMORY" in str(error):
+            raise OutOfMemoryError("the GPU has no room to load a kernel") from error
         if "nvrtc" not in str(error).lower():
             raise
         raise InstallationError(f"cannot compile kernels: {error}\n{INSTALL_HINT}") from error

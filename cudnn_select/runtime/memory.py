@@ -12,6 +12,7 @@ from .cuda import cupy
 Block = Any
 
 WORKSPACE_ALIGNMENT = 256
+_HEADROOM = 2**26
 
 
 def release_spare() -> None:
@@ -43,3 +44,8 @@ def free_and_total() -> tuple[int, int]:
     """The device's memory in bytes, as the driver sees it."""
     free, total = cupy().cuda.runtime.memGetInfo()
     return int(free), int(total)
+
+
+def is_scarce() -> bool:
+    """Whether so little is free that loading a kernel may fail."""
+    return free_and_total()[0] < _HEADROOM

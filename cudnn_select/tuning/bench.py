@@ -10,7 +10,7 @@ from typing import Self
 from ..candidates.base import Builder, Candidate, Launch, require, trial_scalars
 from ..candidates.classic import Classic, as_classic_sees, describe, from_results
 from ..candidates.engine import CudnnEngine
-from ..candidates.recipe import unwrap
+from ..candidates.recipe import innermost, unwrap
 from ..errors import CudnnError, OutOfMemoryError, UnsupportedError
 from ..lowlevel import AlgorithmResult
 from ..problem import OPERANDS, ROLES, Problem, round_up
@@ -64,15 +64,23 @@ class GpuBench:
     def _checker(self) -> Checker:
         return Checker(self.scratch, self.builder.policy)
 
+    def require_room(self) -> None:
+        """Make the scratch tensors, and raise unless that leaves room to load kernels."""
+        if memory.is_scarce():
+            memory.release_spare()
+        if memory.is_scarce() or (self.scratch and memory.is_scarce()):
+            raise OutOfMemoryError("the GPU has no room for a search")
+
     def prepare(self, candidate: Candidate) -> Launch:
         return candidate.prepare(self.problem, self.builder, *trial_scalars(self.problem))
 
-    def hopeless(self, launch: Launch, best: float) -> str | None:
+    def hopeless(self, candidate: Candidate, launch: Launch, best: float) -> str | None:
         """Why a launch cannot beat the `best` time, where that is plain without running it."""
         p, hardware = self.problem, self.builder.hardware
         shortcuts = {"TENSOR_CORE", "FFT", "WINOGRAD"} & set(launch.notes)
         if not shortcuts and p.dtype != "float64":
-            floor = p.flops / hardware.rate("float32", False)
+            work = max(p.flops, innermost(unwrap(candidate)[0], p).flops)
+            floor = work / hardware.rate("float32", False)
             if floor > 2 * best:
                 return "without tensor cores it cannot come near the best"
         if launch.workspace > max(_MODEST_WORKSPACE, 4 * best * hardware.bandwidth):

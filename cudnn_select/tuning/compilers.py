@@ -26,6 +26,7 @@ from ..runtime import memory
 from ..runtime.context import current_context
 from .entry import problem_to_json
 
+OUT_OF_TIME = "there was no time left to compile it", "compiling it took too long"
 _MOST_WORKERS = 16
 _WORKER_MEMORY = 2**30  # of the GPU, for its CUDA context
 
@@ -84,7 +85,7 @@ class Pool:
 
     def map(self, requests: Sequence[object], workers: int, seconds: float) -> list[Outcome]:
         """A worker that crashes, or is still busy after `seconds`, costs only its own request."""
-        outcomes = [Outcome(None, "there was no time left to compile it")] * len(requests)
+        outcomes = [Outcome(None, OUT_OF_TIME[0])] * len(requests)
         waiting, deadline = list(enumerate(requests))[::-1], time.monotonic() + seconds
         with selectors.DefaultSelector() as busy:
             try:
@@ -92,7 +93,7 @@ class Pool:
                     while waiting and len(busy.get_map()) < workers:
                         (index, request), worker = waiting.pop(), self._worker()
                         busy.register(worker.answers, selectors.EVENT_READ, (index, worker))
-                        outcomes[index] = Outcome(None, "compiling it took too long")
+                        outcomes[index] = Outcome(None, OUT_OF_TIME[1])
                         with contextlib.suppress(BrokenPipeError):
                             worker.requests.write(json.dumps(request).encode() + b"\n")
                     for key, _ in busy.select(left):

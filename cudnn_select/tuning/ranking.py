@@ -10,7 +10,8 @@ from .choice import Trial
 
 #: Costs within this share of each other count as a tie.
 NEAR_TIE = 0.01
-HOST_NOISE = 0.15
+#: How far the host time of one candidate moves from run to run.
+HOST_NOISE = 0.35
 
 
 @dataclass(frozen=True)
@@ -45,14 +46,14 @@ class Ranking:
     effort: Effort
 
 
-def near_best(trials: Iterable[Trial], margin: float) -> list[Trial]:
+def near_best(trials: Iterable[Trial], margin: float, host_noise: float) -> list[Trial]:
     """The trials whose cost is within `margin` of the least, quickest on the device first.
 
     Host times are the noisier, so one that decides a cost gets the benefit of the doubt.
     """
     trials = list(trials)
     bound = (1 + margin) * min(trial.cost for trial in trials)
-    near = (t for t in trials if max(t.time or 0, (t.host_time or 0) / (1 + HOST_NOISE)) <= bound)
+    near = (t for t in trials if max(t.time or 0, (t.host_time or 0) / (1 + host_noise)) <= bound)
     return sorted(near, key=lambda trial: trial.time or 0)
 
 
@@ -60,7 +61,7 @@ def best_first(trials: Iterable[Trial]) -> list[Trial]:
     """Timed trials by cost, but among near-ties the one with least workspace first."""
     left, ordered = list(trials), []
     while left:
-        near = near_best(left, NEAR_TIE)
+        near = near_best(left, NEAR_TIE, HOST_NOISE)
         tied = [t for t in near if (t.time or 0) <= (near[0].time or 0) * (1 + NEAR_TIE)]
         ordered.append(min(tied, key=lambda trial: trial.workspace or 0))
         left = [trial for trial in left if trial is not ordered[-1]]

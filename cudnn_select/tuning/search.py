@@ -12,7 +12,7 @@ from ..candidates.base import Candidate, Launch
 from ..errors import CudnnError, OutOfMemoryError, UnsupportedError
 from ..text import format_size, format_time
 from .choice import Trial
-from .ranking import Effort, Ranking, best_first, near_best
+from .ranking import HOST_NOISE, Effort, Ranking, best_first, near_best
 from .timer import Run, Timing, median, shuffled_rounds
 
 _FINALISTS = 6
@@ -26,7 +26,7 @@ class Bench(Protocol):
 
     def prepare(self, candidate: Candidate) -> Launch: ...
 
-    def hopeless(self, launch: Launch, best: float) -> str | None: ...
+    def hopeless(self, candidate: Candidate, launch: Launch, best: float) -> str | None: ...
 
     def predict(self, candidate: Candidate, launch: Launch) -> float | None: ...
 
@@ -96,7 +96,7 @@ class Search:
         name, limit, best = candidate.name, self.effort.workspace_limit, self.best
         if limit is not None and launch.workspace > limit:
             self.skip(name, f"it needs more workspace than the limit, {format_size(limit)}")
-        elif reason := self.bench.hopeless(launch, best):
+        elif reason := self.bench.hopeless(candidate, launch, best):
             self.skip(name, reason)
         elif (guess := self.bench.predict(candidate, launch) or 0) > self._patience():
             self._postponed[name] = guess
@@ -130,7 +130,7 @@ class Search:
 
     def _final(self) -> list[str]:
         """Time the leaders properly, and return them."""
-        leaders = near_best(self.timed(), _FINALIST_MARGIN)[:_FINALISTS]
+        leaders = near_best(self.timed(), _FINALIST_MARGIN, 3 * HOST_NOISE)[:_FINALISTS]
         affordable = _FINAL_SHARE * self.effort.seconds + max(0, self.left)
         rounds = min(_ROUNDS, int(affordable / sum(max(t.cost, 1e-3) for t in leaders)))
         expected = {t.name: Timing(t.time or 0, t.host_time or 0) for t in leaders}

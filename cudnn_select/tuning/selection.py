@@ -11,10 +11,11 @@ from dataclasses import dataclass, replace
 
 from ..candidates import classic, registry, variations
 from ..candidates.base import Builder, Candidate, Launch
-from ..candidates.recipe import unwrap
-from ..candidates.rewrites import pad
+from ..candidates.recipe import innermost, unwrap, wrap
+from ..candidates.rewrites import pad, transpose
 from ..errors import CudnnError, OutOfMemoryError, UnsupportedError
 from ..problem import Problem
+from ..runtime import memory
 from ..text import format_size
 from .bench import GpuBench, find_algorithms
 from .cache import Cache
@@ -119,14 +120,20 @@ class Chooser:
     def heuristic(self, *, checked: bool = False) -> Selection:
         return self.first_that_runs(self._in_cudnn_order(), "heuristic", checked=checked)
 
+    def _in_classic_order(self) -> Iterator[Candidate]:
+        """Get's ranking; then that for the other memory order, since some dtypes have only one."""
+        for chain in ((), (transpose.Transpose(),)):
+            ranked = classic.ranked_algorithms(innermost(chain, self.problem), self.builder)
+            yield from (wrap(chain, leaf) for leaf in ranked)
+
     def classic_get(self) -> Selection:
-        return self.first_that_runs(
-            classic.ranked_algorithms(self.problem, self.builder), "heuristic"
-        )
+        return self.first_that_runs(self._in_classic_order(), "heuristic")
 
     def classic_find(self) -> Selection:
         with SEARCHING:
             rows = find_algorithms(self.problem, self.builder)
+        if not rows:
+            return self.classic_get()
         found = self.first_that_runs(rows, "timed")
         dropped = {trial.name: trial.dropped for trial in found.choice.ranking}
         ranking = {
@@ -186,7 +193,7 @@ class Chooser:
         # Of the many plans that a search compiles, only those that are used again are kept.
         builder = replace(self.builder, plans=None)
         with GpuBench(self.problem, builder) as bench:
-            bench.scratch  # noqa: B018 - without room for this there is no search at all
+            bench.require_room()
             search = Search(bench, effort)
             Strategy(search, self.problem, builder).run()
-            return search.finish(), not search.short_of_memory
+            return search.finish(), not (search.short_of_memory or memory.is_scarce())

@@ -14,6 +14,7 @@ from ..candidates.bias import EmptyBatch
 from ..errors import CudnnError, OutOfMemoryError, UnsupportedError, warn_once
 from ..policy import Policy
 from ..problem import Pass, Problem
+from ..runtime import memory
 from ..runtime.capture import is_capturing
 from ..runtime.context import current_context
 from . import algo as algos
@@ -36,7 +37,7 @@ _LEAST_CALL = 15e-6  # seconds, on the host
 class Selector:
     def __init__(self, algo: algos.AlgoArgument, policy: Policy, cache: Cache | None) -> None:
         self.algos, self.policy, self._cache = algos.by_pass(algo), policy, cache
-        self._once: dict[Pass, Choice] = {}
+        self._once: dict[Pass, tuple[Problem, Choice]] = {}
 
     def chooser(self, problem: Problem, alpha: float, beta: float, policy: Policy) -> Chooser:
         context, cache = current_context(), self._cache or shared_cache()
@@ -78,13 +79,14 @@ class Selector:
 
     def _select_once(self, pass_: Pass, mode: str, chooser: Chooser) -> Selection:
         """Keep the pass's first choice for every shape that it is right for."""
-        if first := self._once.get(pass_):
+        problem, first = self._once.get(pass_, (None, None))
+        if first and problem != chooser.problem:
             with contextlib.suppress(UnsupportedError, OutOfMemoryError):
                 source = "stored" if first.source == "timed" else first.source
                 return chooser.first_that_runs([registry.parse(first.name)], source, checked=True)
         selection = self._select(mode, chooser)
         if chooser.may_run and selection.review_after is None:
-            self._once.setdefault(pass_, selection.choice)
+            self._once.setdefault(pass_, (chooser.problem, selection.choice))
         return selection
 
     def select_smaller(
@@ -163,6 +165,7 @@ def _timed(chooser: Chooser, effort: Effort) -> Selection:
         except OutOfMemoryError:
             had_memory = False
         if not had_memory:
+            memory.release_spare()
             _warn_of_memory(chooser.problem, "it is not fully tuned, and is not stored")
             return replace(selection or chooser.heuristic(), review_after=RETRY_AFTER)
         if selection is None:

@@ -15,7 +15,7 @@ from ..errors import CudnnError, UnsupportedError
 from ..problem import Problem
 from ..text import format_time
 from .choice import Trial
-from .compilers import compile_elsewhere
+from .compilers import OUT_OF_TIME, compile_elsewhere
 from .search import Search
 
 _FIRST_LOOK = 3  # engines timed in each family before any family is searched further
@@ -31,6 +31,7 @@ class Strategy:
         self.search, self.problem, self.builder = search, problem, builder
         self.exhaustive = search.effort.exhaustive
         self._hungry: dict[str, Candidate] = {}
+        self._already_split: set[str] = set()
         self._to_compile: list[Candidate] = []
 
     def run(self) -> None:
@@ -48,7 +49,7 @@ class Strategy:
             tried.append(family)
             self._try(family.first)
             self._try(self._affordable(family), _FIRST_LOOK)
-        self._split_hungry()
+            self._split_hungry()
 
         contenders = [f for f in tried if self._best_of(f) <= _CONTENDING * search.best]
         contenders = sorted(contenders, key=self._best_of)[: _DEEP_FAMILIES[self.exhaustive]]
@@ -131,6 +132,7 @@ class Strategy:
         compiled = [c for c in dict.fromkeys(listed + compiled) if c.name not in search.trials]
         for candidate, failure in compile_elsewhere(compiled, problem, builder, 0.7 * search.left):
             if failure:
+                search.cut_short |= failure in OUT_OF_TIME
                 search.skip(candidate.name, failure)
             else:
                 self._try([candidate])
@@ -143,8 +145,9 @@ class Strategy:
     def _split_hungry(self) -> None:
         """The likeliest engine of each family that the limit ruled out, on parts of the batch."""
         if (limit := self.builder.policy.workspace_limit) is not None:
-            for candidate in list(self._hungry.values()):
-                self._split(candidate, limit)
+            for name in self._hungry.keys() - self._already_split:
+                self._already_split.add(name)
+                self._split(self._hungry[name], limit)
 
     def _split_leader(self) -> None:
         """Leave something fast in the ranking for a lower limit, or for a shortage of memory."""

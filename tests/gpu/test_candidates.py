@@ -44,9 +44,9 @@ def test_depthwise(pass_, p, index):
     Case(p).check(pinned(p, tiles[index % len(tiles)].name))
 
 
-@pytest.mark.parametrize("pass_", PASSES)
-@pytest.mark.parametrize("name", ["fold2x2", "split1"])
-def test_alpha_keeps_a_float16_sum_from_overflowing(cp, pass_, name):
+@pytest.mark.parametrize("pass_", ["forward", "backward_data"])
+@pytest.mark.parametrize("name", ["fold2x2", "transpose"])
+def test_a_rewrite_applies_alpha_before_a_float16_sum_can_overflow(cp, pass_, name):
     p = plain(pass_, dtype="float16", scaled=True)
     case = Case(p)
     case.a[...], case.b[...], case.alpha = 200, 200, 2**-12

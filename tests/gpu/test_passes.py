@@ -38,6 +38,23 @@ def test_a_layer_large_enough_for_tensor_cores(pass_, precision):
     Case(p).check(layer_for(p, allow_tf32=precision == "tf32", time_budget=0.1), precision)
 
 
+@pytest.mark.parametrize("algo", ["heuristic", "classic:get", "classic:find"])
+@pytest.mark.parametrize(
+    "p",
+    [
+        plain("backward_filter", k=32, size=(15,), kernel=5, stride=4).replace(padding=((0, 2),)),
+        plain("backward_filter", size=(1, 8, 3), stride=2, dtype="float64").replace(
+            padding=((4, 0), (2, 1), (0, 0))
+        ),
+        plain("backward_data", k=1, size=(6, 3, 4), dtype="float64"),
+    ],
+    ids=["uneven", "uneven 3-D", "no classic algorithm in this order"],
+)
+def test_problems_that_cudnn_gets_wrong_or_refuses(p, algo):
+    p = p.replace(channels_last=True)
+    Case(p).check(layer_for(p, algo=algo))
+
+
 def test_gradients_match_finite_differences(cp):
     conv = Conv2d(stride=(2, 1), padding=((1, 2), 0), dilation=(1, 2), groups=2, time_budget=0.05)
     shapes = (2, 4, 5, 6), (6, 2, 3, 2), (6,)

@@ -72,7 +72,7 @@ def test_imported_choices_are_checked_before_they_run(tmp_path, searches):
 @pytest.mark.parametrize("pass_", PASSES)
 def test_a_small_limit_splits_the_batch(pass_):
     case = Case(HUNGRY.replace(pass_=pass_))
-    choice = case.check(layer_for(case.p, workspace_limit="2MiB", cache=Cache(None)))
+    choice = case.check(layer_for(case.p, workspace_limit="2MiB", cache=Cache(None), time_budget=3))
     assert choice.workspace <= 2**21
     assert any(trial.name.startswith("split") and trial.time for trial in choice.ranking)
 
@@ -171,6 +171,21 @@ def test_a_captured_call_outlives_its_layer(cp, searches, pass_, kind, shape):
     assert not searches
 
 
+@pytest.mark.parametrize("algo", ["timed", "gemm"])
+def test_a_threads_very_first_call_can_be_captured(cp, algo):
+    case = Case(plain(kernel=1, pad=0))
+
+    def capture_and_launch():
+        with cp.cuda.Stream() as stream:
+            stream.begin_capture(cp.cuda.runtime.streamCaptureModeThreadLocal)
+            result = case.run(layer_for(case.p, algo=algo, cache=Cache(None)))
+            stream.end_capture().launch()
+            return result.get()
+
+    with ThreadPoolExecutor(1) as pool:
+        assert_close(pool.submit(capture_and_launch).result(), case.expected, "float32")
+
+
 def test_a_graphs_workspace_is_released_with_it(cp):
     case = Case(HUNGRY)
     conv = layer_for(HUNGRY, algo="heuristic")
@@ -201,8 +216,8 @@ def test_a_fork_gets_a_clear_error_and_exit_is_clean():
         if not os.fork():
             try:
                 case.run(conv)
-            except CudnnSelectError as error:
-                print(error, flush=True)
+            except Exception as error:
+                print(isinstance(error, CudnnSelectError), error, flush=True)
             os._exit(0)
         os.wait()
         ready = threading.Event()
@@ -211,7 +226,7 @@ def test_a_fork_gets_a_clear_error_and_exit_is_clean():
         threading.Thread(target=linger, daemon=True).start()
         ready.wait()
     """)
-    assert "forked" in said
+    assert said.startswith("True CUDA cannot be used in a process that was forked")
     assert "spawn" in said
 
 

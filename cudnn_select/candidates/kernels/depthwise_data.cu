@@ -31,10 +31,10 @@ KERNEL convolve(Operands o, Depthwise s) {
     Reals *staged = (Reals *)shared;
     const int pitch = s.lanes.value | 1, first_channel = share.channel - share.lane * VECTOR;
     const int count = min(s.lanes.value * VECTOR, s.channels.value - first_channel) * TAPS;
-#pragma unroll 4
+#pragma unroll 8
     for (int i = threadIdx.x; i < count; i += blockDim.x)
         staged[i % TAPS * pitch + i / TAPS / VECTOR].at[i / TAPS % VECTOR] =
-            widen(o.other[first_channel * TAPS + i]);
+            load_if<1>(true, o.other + (first_channel * TAPS + i))[0];
     __syncthreads();
 #endif
     const Blend blend(o);
@@ -50,15 +50,18 @@ KERNEL convolve(Operands o, Depthwise s) {
         for (int copy = 0; copy < copies; ++copy) {
             const int k = channel * copies + copy;
             const int offset = s.in.at(n, BACKWARD || STAGED ? k : s.multiplier.quotient(k), u, v);
+            Pack<VECTOR> line[REACH_U];
+            reading.load(line, o.in + offset, v);
 #pragma unroll UNROLL_V
             for (int i = 0; i < REACH_V; ++i) {
-                Pack<VECTOR> line[REACH_U];
-                reading.load(line, o.in + (offset + i * s.in.stride_v), v + i);
                 Reals inputs[REACH_U];
 #pragma unroll
                 for (int j = 0; j < REACH_U; ++j)
 #pragma unroll
                     for (int e = 0; e < VECTOR; ++e) inputs[j].at[e] = line[j][e];
+                // The next line travels while this one is summed.
+                if (i + 1 < REACH_V)
+                    reading.load(line, o.in + (offset + (i + 1) * s.in.stride_v), v + i + 1);
 #pragma unroll
                 for (int p = 0; p < TILE_V; ++p) {
                     const int r = tap(p, i, TAPS_V, STRIDE_V);

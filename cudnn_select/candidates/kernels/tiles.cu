@@ -2,6 +2,7 @@
 //
 // A block takes a tile of the folded matrix: rows are cells, columns are (group, j). On the plain
 // side neighbouring threads take neighbouring pixels; on the folded side, neighbouring vectors.
+// PIXELS says that the cells are just the pixels of one group, which spares the bounds checks.
 
 #include "cells.cuh"
 
@@ -39,6 +40,7 @@ struct Tile {
     int *row_starts;  // in the folded tensor; negative if there is no such row
     T *data;
     int first_column, width;
+    int channels;                  // with PIXELS: how many of the columns this thread has
     int row, column, column_step;  // this thread's part of the plain side
     int4 origin;                   // its cell's plain offset and coordinates
 
@@ -51,7 +53,7 @@ struct Tile {
         int block = blockIdx.x;
         first_column = p.strips.pop(block) * most;
         width = min(most, p.columns - first_column);
-        if (t < width) {
+        if (!PIXELS && t < width) {
             int group = first_column + t;
             const int j = s.width.pop(group);
             columns[t] = locate_channel(s, group, j);
@@ -68,6 +70,7 @@ struct Tile {
         const int i0 = corner(x0, u0), i1 = corner(x1, u1), i2 = corner(x2, u2);
         origin = make_int4(n * s.batch_stride + i0 * x0.stride + i1 * x1.stride + i2 * x2.stride,
                            i0, walked ? i1 : NOWHERE, i2);
+        channels = walked ? min(width, s.used - first_column) : 0;
         if (column == 0) {
             const bool exists =
                 walked && u0 < x0.count.value && u1 < x1.count.value && u2 < x2.count.value;
@@ -79,6 +82,7 @@ struct Tile {
 
     // The plain offset of this thread's element in a column, or -1 if it is outside the tensor.
     __device__ int plain(int j) const {
+        if (PIXELS) return j < channels ? origin.x + (first_column + j) * p.cells.channel_stride : -1;
         const int4 c = columns[min(j, width - 1)];
         const Axis *axis = p.cells.axis;
         const bool held = (j < width) & inside(origin.y + c.y, axis[0].size.value)

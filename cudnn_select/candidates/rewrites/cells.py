@@ -94,8 +94,8 @@ class Cells:
         counts = map(divisor, (self.width, self.groups, self.channels))
         return axes, digit(channel_stride, self.channels), *counts, self.used, *plain[:2]
 
-    def _source(self, name: str, vector: int) -> Source:
-        return Source(KERNELS / name, self.dtype, (("VECTOR", vector),))
+    def _source(self, name: str, vector: int, **macros: int) -> Source:
+        return Source(KERNELS / name, self.dtype, (("VECTOR", vector), *macros.items()))
 
     def _run_vector(self) -> int:
         """The widest access that stays within one run, aligned on both sides."""
@@ -171,7 +171,9 @@ class Cells:
         )
         shared = 16 * width + ((4 + pitch * itemsize) << row_bits)
         grid = strips * ceil_div(rows, 1 << row_bits), 1
-        return KernelCall(self._source("tiles.cu", vector), name, grid, fields, shared)
+        pixels = self.groups == 1 and max(self.cell) == 1 and cover == self.size
+        source = self._source("tiles.cu", vector, PIXELS=int(pixels and not any(self.lead)))
+        return KernelCall(source, name, grid, fields, shared)
 
 
 def mover(cells: Cells) -> Cells | None:
