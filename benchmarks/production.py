@@ -131,6 +131,15 @@ def adaptive(sizes: int = 2000) -> None:
     )
 
 
+def gpu_mib() -> int:
+    """This process's GPU memory, or the whole device's where the driver does not name it."""
+    query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+    lines = subprocess.run(query, capture_output=True, text=True, check=False).stdout.splitlines()
+    ours = [line.split(",")[1].strip() for line in lines if line.startswith(f"{os.getpid()},")]
+    free, total = memory.free_and_total()
+    return int(ours[0]) if ours and ours[0].isdigit() else (total - free) >> 20
+
+
 @app.command()
 def growth(sizes: int = 20000) -> None:
     """Host and GPU memory while "adaptive" sees ever more sizes."""
@@ -142,13 +151,10 @@ def growth(sizes: int = 20000) -> None:
             resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf(
                 "SC_PAGE_SIZE"
             )
-            (free, total), pool = (
-                memory.free_and_total(),
-                cupy.get_default_memory_pool().total_bytes(),
-            )
+            pool = cupy.get_default_memory_pool().total_bytes()
             print(
                 f"{seen:6} sizes: host {resident / 2**20:.1f} MiB, GPU "
-                f"{(total - free) / 2**20:.0f} "
+                f"{gpu_mib()} "
                 f"MiB, of which the pool {pool / 2**20:.0f} MiB"
             )
 
@@ -183,6 +189,7 @@ def scarce(
     warnings.simplefilter("ignore")
     for layer in layers("resnet50", dtype, layout):
         for pass_ in layer.passes:
+            memory.release_spare()  # or the new arrays would split a block, and hide its rest
             exercise, conv = (
                 Exercise(layer, pass_),
                 make_layer(layer, allow_tf32=True, cache=choices),
@@ -194,6 +201,7 @@ def scarce(
             ballast.pop()
             right += exercise.error(result) < tolerance(dtype, True)
             total, largest = total + 1, max(largest, conv.choice(pass_).workspace)
+            del exercise, result
     print(
         f"{right} of {total} passes right with {spare_mib} MiB free; most workspace "
         f"{format_size(largest)}"

@@ -6,8 +6,8 @@ import weakref
 from dataclasses import dataclass, replace
 from typing import Any
 
+from .calls import Call, Request
 from .candidates.bias import bias_gradient
-from .dispatch import Call, Request
 from .errors import ArgumentError, ArgumentTypeError, CudnnError, OutOfMemoryError, UnsupportedError
 from .geometry import Geometry
 from .lowlevel.native import dtype_name

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from . import dispatch
 from .binding import NAMES, Binding, bind, bind_bias_gradient
-from .dispatch import Call, Request
+from .calls import Call, Request
 from .errors import ArgumentError, ArgumentTypeError
 from .geometry import LAYOUTS, Geometry, PaddingArgument, PerAxis, one_of
 from .lowlevel.native import dtype_name

@@ -3,94 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import os
-import threading
-from collections.abc import Callable
-from dataclasses import dataclass, field
 from numbers import Real
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
+from .calls import Call, Owner, Request, ThreadCalls, per_thread
 from .candidates.base import Launch
 from .errors import ArgumentError, ArgumentTypeError, CudnnError, OutOfMemoryError
 from .lowlevel.driver import relaxed_capture
 from .runtime import arrays, capture, memory
-from .runtime.arrays import Array, Form
+from .runtime.arrays import Array
 from .runtime.context import Context, current_context
 from .runtime.cuda import cupy, refuse_if_forked
-from .tuning.selection import Selection
-
-#: Prepared calls that one thread keeps. A plan holds about 200 KiB of host memory.
-MOST_CALLS = 1024
-
-
-class Request(NamedTuple):
-    """A call's arguments. `shape` is that of the result, where the inputs leave it open."""
-
-    pass_: str
-    a: Array
-    b: Array
-    bias: Array | None
-    shape: Any
-    out: Array | None
-    alpha: float
-    beta: float
-
-
-@dataclass(slots=True, eq=False)
-class Call:
-    """A selection, with the forms that it needs its two inputs, its output and its bias in."""
-
-    selection: Selection
-    forms: tuple[Form, Form, Form, Form]
-    smaller: Callable[[int], Selection | None]  # something that needs less than this workspace
-    explain: Callable[[BaseException], None]  # adds the way to reproduce an error
-    fast: tuple[Any, ...] | None = field(init=False, default=None)
-    uses_left: int = field(init=False, default=0)
-    recently_used: bool = field(init=False, default=False)
-
-    def adopt(self, selection: Selection, request: Request, context: Context) -> None:
-        self.selection, self.uses_left = selection, selection.review_after or -1
-        given = request.a, request.b, request.out, request.bias
-        pairs = zip(self.forms, given, strict=True)
-        dense = all(array is None or form.describes(array) for form, array in pairs)
-        out, launch = self.forms[2], selection.launch
-        sizes = (form.nbytes for form in self.forms)
-        fast = context, launch.run, launch.workspace, out, *sizes
-        self.fast = fast if dense and out.nbytes else None
-
-
-class Owner(Protocol):
-    """A layer, or the result of its `prepare`."""
-
-    _token: object  # stands for it in keys, without keeping it alive
-    _last: threading.local  # this thread's last choice, by pass
-
-    def _names(self, pass_: str) -> tuple[str, str]: ...
-
-    def _resolve(self, request: Request, calls: int) -> Call: ...
-
-
-class _State:
-    """One thread's prepared calls, and the parts of CuPy that each call needs."""
-
-    def __init__(self) -> None:
-        cp = cupy()
-        self.calls: dict[object, Call] = {}
-        runtime = cp.cuda.runtime
-        self.tools = cp.ndarray, cp.cuda.get_current_stream, cp.cuda.alloc, runtime.getDevice
-
-    def keep(self, key: object, call: Call) -> None:
-        """Make room by dropping the oldest call that has not been used since it was last oldest."""
-        while key not in self.calls and len(self.calls) >= MOST_CALLS:
-            oldest = self.calls.pop(oldest_key := next(iter(self.calls)))
-            if oldest.recently_used:
-                oldest.recently_used = False
-                self.calls[oldest_key] = oldest
-        self.calls[key] = call
-
-
-_thread = threading.local()
-os.register_at_fork(after_in_child=lambda: vars(_thread).clear())
 
 
 def _key(
@@ -131,7 +54,7 @@ def run(
     Every line here is paid for by every call.
     """
     try:
-        state = _thread.state
+        state = per_thread.state
         ndarray, get_stream, allocate, get_device = state.tools
         device = get_device()
         call = state.calls[_key(owner, device, pass_, a, b, bias, shape, out, alpha, beta)]
@@ -232,9 +155,9 @@ def _run_any(owner: Owner, given: Request) -> Array:
 
 
 def _find(owner: Owner, request: Request, context: Context) -> Call:
-    if not hasattr(_thread, "state"):
-        _thread.state = _State()
-    state: _State = _thread.state
+    if not hasattr(per_thread, "state"):
+        per_thread.state = ThreadCalls()
+    state: ThreadCalls = per_thread.state
     key = _key(owner, context.device, *request)
     try:
         call = state.calls.get(key)

@@ -7,10 +7,10 @@ from typing import Any
 
 from . import dispatch
 from .binding import NAMES, Binding, common_dtype
+from .calls import Call, Request
 from .candidates import registry
 from .candidates.base import Launch
 from .candidates.bias import EmptyBatch
-from .dispatch import Call, Request
 from .errors import ArgumentError, ArgumentTypeError, CudnnError
 from .lowlevel.driver import relaxed_capture
 from .lowlevel.native import Buffer, address, stream_address

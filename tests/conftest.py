@@ -3,7 +3,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
-from cudnn_select.runtime.cuda import missing_gpu
+from cudnn_select.runtime.cuda import cupy, missing_gpu
 
 settings.register_profile(
     "seeded",
@@ -23,6 +23,14 @@ def pytest_addoption(parser):
     parser.addoption(
         "--require-gpu", action="store_true", help="fail GPU tests, not skip them, without a GPU"
     )
+    parser.addoption(
+        "--no-pool", action="store_true", help="allocate each array apart, for compute-sanitizer"
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("--no-pool"):
+        cupy().cuda.set_allocator(None)
 
 
 def pytest_runtest_setup(item):

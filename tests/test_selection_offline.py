@@ -71,11 +71,11 @@ def test_estimates_favour_folds_only_where_channels_are_few():
     shared = {"dtype": "float16", "channels_last": True}
     ordinary, thin = (
         families(plain(**RESNET, **shared)),
-        families(plain(**RESNET | {"c": 3, "k": 2}, **shared)),
+        families(plain(**RESNET | {"c": 3, "k": 2, "kernel": 7}, **shared)),
     )
     assert min(ordinary, key=ordinary.get) == ""
     assert len(ordinary) <= 3
-    assert min(thin.values()) < 0.6 * thin[""]
+    assert "fold" in min(thin, key=thin.get)
     assert all(registry.parse(f"{name}/gemm").name == f"{name}/gemm" for name in thin if name)
 
 

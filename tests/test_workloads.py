@@ -42,6 +42,7 @@ def test_a_clean_file(tmp_path):
             for kernel in ("7X7", "7\u00d77", " 7 x 7 ", "7", '"7x7"', "7.0")
         ),
         'My "network, v2\n\n' + CLEAN,
+        CLEAN.replace("stem,", "stem\0,"),
         "sep=;\n" + CLEAN.replace(",", ";"),
         CLEAN.replace("name,n,c,size", "Name, N,C ,SIZE").replace(
             "backward_filter", "Backward Filter"

@@ -63,6 +63,8 @@ def objection(engine: Engine, problem: Problem, builder: Builder) -> str | None:
     notes, policy = engine.numerical_notes, builder.policy
     if is_barred(problem, engine.index, version(), builder.hardware.capability):
         return "this engine is known to give wrong results"
+    if notes & _TRANSFORMS and not problem.evenly_padded:
+        return "such engines are known to give wrong results with uneven padding"
     if NumericalNote.DOWN_CONVERT_INPUTS in notes:
         return "it rounds its inputs to a narrower type"
     if NumericalNote.REDUCED_PRECISION_REDUCTION in notes and problem.itemsize < 4:

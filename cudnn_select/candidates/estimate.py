@@ -34,6 +34,8 @@ def solving(problem: Problem, builder: Builder) -> float:
         tiles = ceil_div(pixels, 64) * p.groups * ceil_div(c if p.written == "x" else k, 64)
         work *= max(1, hardware.processors / tiles) ** 0.5
     arithmetic = work / (_OF_PEAK * hardware.rate(p.dtype, builder.policy.allow_tf32))
+    if p.itemsize > 2:  # some engines without tensor cores pay only for the channels there are
+        arithmetic = min(arithmetic, p.flops / (_OF_PEAK / 2 * hardware.rate(p.dtype, False)))
     memory = _moving(p.traffic, builder)
     if p.written == "x" and max(p.stride) > 1:  # it runs as one small product for each phase
         penalty = 1 + min(32, prod(p.stride)) / 8

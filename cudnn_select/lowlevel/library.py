@@ -68,7 +68,11 @@ def cudnn() -> Any:
     """The loaded libcudnn, known to be whole."""
     path = locate("cudnn")
     locate("cublasLt")
-    for part in _PARTS:
+    later = (
+        p.name.split(".")[0].removeprefix("libcudnn_")
+        for p in path.parent.glob("libcudnn_engines_*.so.9")
+    )
+    for part in dict.fromkeys((*_PARTS, *later)):
         _load_part(path.parent, part)
     lib = ffi.dlopen(str(path))
     if lib.cudnnGraphVersionCheck() or lib.cudnnOpsVersionCheck() or lib.cudnnCnnVersionCheck():
@@ -97,11 +101,13 @@ def status_name(status: int) -> str:
     return str(ffi.string(cudnn().cudnnGetErrorString(status)).decode())
 
 
-def failure(function: str, status: int) -> CudnnError:
+def failure(function: str, status: int) -> CudnnError | InstallationError:
     """The exception for a cuDNN call that has just failed on this thread."""
     message = ffi.new("char[]", 2048)
     cudnn().cudnnGetLastErrorString(message, len(message))
     name = status_name(status)
+    if name.endswith(("SUBLIBRARY_LOADING_FAILED", "SUBLIBRARY_VERSION_MISMATCH")):
+        return InstallationError(f"cuDNN is broken: {function} failed with {name}. {_REPAIR_HINT}")
     kind = CudnnMemoryError if name.endswith("ALLOCATION_FAILED") else CudnnError
     return kind(function, name, " ".join(ffi.string(message).decode(errors="replace").split()))
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from ..bounded import Bounded
 
 #: The share of the time since the first adaptive call that tuning may take.
-SHARE = 0.05
+SHARE = 0.08
 #: Seconds: the shortest search worth starting, and how long a problem must have run to get one.
 SHORTEST_SEARCH = 0.15
 

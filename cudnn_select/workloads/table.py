@@ -28,7 +28,7 @@ def _decode(data: bytes, path: Path) -> str:
         encodings = ["utf-32"]
     elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         encodings = ["utf-16"]
-    elif b"\0" in data[:200]:
+    elif data[:40].count(0) > 10:  # UTF-16 with no mark
         big_endian = data[:200:2].count(0) > data[1:200:2].count(0)
         encodings = ["utf-16-be" if big_endian else "utf-16-le"]
     for encoding in encodings:

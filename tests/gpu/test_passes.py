@@ -2,12 +2,16 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from on_gpu import Case, layer_for, plain
+from on_gpu import Case, builder, layer_for, plain
 from reference import assert_close, convolve, random_array
 from strategies import problems
 
 from cudnn_select import Conv1d, Conv2d, CudnnSelectError
+from cudnn_select.candidates import registry
+from cudnn_select.candidates.engine import graph_of, objection
+from cudnn_select.lowlevel import NumericalNote
 from cudnn_select.problem import ITEMSIZE, PASSES
+from cudnn_select.tuning.bench import GpuBench
 
 pytestmark = pytest.mark.gpu
 
@@ -53,6 +57,33 @@ def test_a_layer_large_enough_for_tensor_cores(pass_, precision):
 def test_problems_that_cudnn_gets_wrong_or_refuses(p, algo):
     p = p.replace(channels_last=True)
     Case(p).check(layer_for(p, algo=algo))
+
+
+@settings(max_examples=60)
+@given(problems(kernels=(3, 3, 5), strides=(1, 1, 2), dtypes=("float16", "float32", "float64")))
+def test_every_engine_that_we_allow_passes_the_checks(p):
+    """The heuristic and pins are not checked as they run, so wrong engines must be barred."""
+    with GpuBench(p, builder(allow_tf32=True)) as bench:
+        ranked = list(registry.in_cudnn_order(p, bench.builder))
+        for candidate in {c.config.engine: c for c in reversed(ranked)}.values():
+            if registry.compiles(candidate, p, bench.builder):
+                continue
+            try:
+                launch = bench.prepare(candidate)
+            except CudnnSelectError:
+                continue
+            assert bench.fault(launch) is None, candidate.name
+
+
+@pytest.mark.parametrize("pass_", ["backward_data", "backward_filter"])
+def test_fft_engines_are_barred_from_uneven_padding(pass_):
+    even, rules = plain(pass_, n=32, size=(7, 15)), builder()
+    engines = graph_of(even, rules, 1, 0).engines()
+    fft = [engine for engine in engines if NumericalNote.FFT in engine.numerical_notes]
+    assert fft
+    for engine in fft:
+        assert objection(engine, even, rules) is None
+        assert "wrong results" in objection(engine, even.replace(padding=((1, 0), (0, 2))), rules)
 
 
 def test_gradients_match_finite_differences(cp):

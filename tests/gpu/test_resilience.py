@@ -9,7 +9,7 @@ import pytest
 from on_gpu import Case, first_precompiled, in_new_process, layer_for, plain
 from reference import assert_close
 
-from cudnn_select import Cache, CudnnSelectWarning, dispatch, errors
+from cudnn_select import Cache, CudnnSelectWarning, calls, errors
 from cudnn_select.problem import PASSES
 from cudnn_select.runtime import capture
 from cudnn_select.tuning import pacing, selector
@@ -160,7 +160,7 @@ def test_a_captured_call_outlives_its_layer(cp, searches, pass_, kind, shape):
         case.run(conv, case.old)
         graph = stream.end_capture()
         del conv
-        dispatch._thread.state.calls.clear()
+        calls.per_thread.state.calls.clear()
         gc.collect()
         capture.release_finished()
         # Memory that the graph had let go of would be handed out again here.
@@ -231,13 +231,13 @@ def test_a_fork_gets_a_clear_error_and_exit_is_clean():
 
 
 def test_an_interrupted_search_stores_nothing_and_spoils_nothing(monkeypatch):
-    case, cache, screen, calls = Case(plain()), Cache(None), GpuBench.screen, []
+    case, cache, screen, timings = Case(plain()), Cache(None), GpuBench.screen, []
 
     def interrupted(bench, *arguments):
-        calls.append(screen(bench, *arguments))
-        if len(calls) == 3:
+        timings.append(screen(bench, *arguments))
+        if len(timings) == 3:
             raise KeyboardInterrupt
-        return calls[-1]
+        return timings[-1]
 
     monkeypatch.setattr(GpuBench, "screen", interrupted)
     conv = layer_for(case.p, cache=cache)
@@ -263,11 +263,11 @@ def test_adaptive_tunes_only_what_recurs(monkeypatch, searches):
 
 
 def test_prepared_calls_are_bounded(cp, monkeypatch):
-    monkeypatch.setattr(dispatch, "MOST_CALLS", 8)
+    monkeypatch.setattr(calls, "MOST_CALLS", 8)
     conv, w = layer_for(plain(), algo="heuristic"), cp.ones((1, 1, 3, 3), "float32")
     for width in [*range(3, 30), 3]:
         assert conv(cp.ones((1, 1, 3, width), "float32"), w).get().max() == 9
-    assert len(dispatch._thread.state.calls) <= 8
+    assert len(calls.per_thread.state.calls) <= 8
 
 
 def test_a_running_program_is_recorded(tmp_path, monkeypatch):

@@ -10,11 +10,14 @@ import torch
 
 from ...errors import CudnnSelectError
 from ...tuning import timer
-from .functional import Arguments, convolve, pytorchs, state
+from ...tuning.timer import Timing
+from .functional import Arguments, Convolver, pytorchs, repeater, state
 from .passes import Passes, Tensor, as_host, passes_for
 
 #: Ours must take no more than this share of PyTorch's time to count as faster.
 MARGIN = 0.93
+# A network starts autograd once for all its layers, so the calls that we time share that too.
+_STEPS = 4
 
 
 @dataclass(frozen=True)
@@ -22,15 +25,15 @@ class Verdict:
     """The outcome for one input. Times are seconds for the forward call and its backward."""
 
     shape: tuple[int, ...]
-    ours: bool
+    ours: Convolver | None  # None leaves the call to PyTorch
     remark: str
     pytorch_time: float | None = None
     our_time: float | None = None
 
 
-def _race(theirs: Callable[[], object], ours: Callable[[], object]) -> tuple[float, float]:
+def _race(theirs: Callable[[], object], ours: Callable[[], object]) -> tuple[Timing, Timing]:
     runs = timer.compare({"theirs": theirs, "ours": ours}, 5)
-    return timer.median(runs["theirs"]).cost, timer.median(runs["ours"]).cost
+    return timer.median(runs["theirs"]), timer.median(runs["ours"])
 
 
 def _share_passes(
@@ -43,12 +46,12 @@ def _share_passes(
             functools.partial(run, pass_, *tensors) for run in (passes.run_theirs, passes.run_ours)
         )
         theirs, ours = _race(*sides)
-        if ours < MARGIN * theirs:
+        if ours.cost < MARGIN * theirs.cost:
             name = passes.prepared(pass_, tensors[2] is not None).choice.name
             won.append(f"{pass_}: {name.partition(':')[0]}")
-        passes.theirs = (
-            passes.theirs - {pass_} if ours < MARGIN * theirs else passes.theirs | {pass_}
-        )
+            passes.theirs -= {pass_}
+        else:
+            passes.theirs |= {pass_}
     return won
 
 
@@ -60,7 +63,7 @@ def _contest(x: Tensor, w: Tensor, bias: Tensor | None, arguments: Arguments) ->
     leaves = [t for t in (x, w, bias) if t is not None and t.requires_grad]
     with torch.no_grad():
         if (stated := state(x, w, bias, arguments)) is None:
-            return Verdict(shape, False, "only PyTorch runs this call")
+            return Verdict(shape, None, "only PyTorch runs this call")
         passes = passes_for(stated.spec, stated.x, True)
         dy = stated.x.new_empty(passes.y_shape)
         dy = passes.dense(dy.normal_(generator=torch.Generator(x.device)))  # not the model's stream
@@ -71,20 +74,22 @@ def _contest(x: Tensor, w: Tensor, bias: Tensor | None, arguments: Arguments) ->
             operands["backward_filter"] = stated.x, dy, None
         won = _share_passes(passes, operands)
     if not won:
-        return Verdict(shape, False, "no pass is faster")
+        return Verdict(shape, None, "no pass is faster")
 
-    def step(function: Callable[..., Tensor], *extra: bool) -> Callable[[], object]:
+    def steps(convolve: Convolver) -> Callable[[], object]:
         def run() -> object:
-            y = function(x, w, bias, arguments, *extra)
-            return torch.autograd.grad(y, leaves, dy.view_as(y)) if leaves else y
+            ys = [convolve(x, w, bias) for _ in range(_STEPS)]
+            return torch.autograd.grad(ys, leaves, [dy.view_as(ys[0])] * _STEPS) if leaves else ys
 
         return run
 
-    theirs, ours = _race(step(pytorchs), step(convolve, True))
-    faster = ours < MARGIN * theirs
-    return Verdict(
-        shape, faster, ", ".join(won) if faster else "not faster as a whole", theirs, ours
-    )
+    repeat = repeater(x, w, bias, arguments)
+    theirs, ours = _race(steps(functools.partial(pytorchs, a=arguments)), steps(repeat))
+    times = theirs.cost / _STEPS, ours.cost / _STEPS
+    if ours.cost < MARGIN * theirs.cost:
+        return Verdict(shape, repeat, ", ".join(won), *times)
+    cause = "host time outweighs the gain" if ours.host > ours.device else "the gain is too small"
+    return Verdict(shape, None, cause, *times)
 
 
 def judge(x: Tensor, w: Tensor, bias: Tensor | None, arguments: Arguments) -> Verdict:
@@ -97,4 +102,4 @@ def judge(x: Tensor, w: Tensor, bias: Tensor | None, arguments: Arguments) -> Ve
         with torch.cuda.device(x.device), as_host(), unhooked, uncached:
             return _contest(x, w, bias, arguments)
     except (CudnnSelectError, torch.cuda.OutOfMemoryError) as error:
-        return Verdict(tuple(x.shape), False, str(error).splitlines()[0])
+        return Verdict(tuple(x.shape), None, str(error).splitlines()[0])

@@ -14,6 +14,7 @@ from . import autograd
 from .passes import Spec, Tensor, passes_for
 
 Ints = int | Sequence[int]
+Convolver = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 _DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
 _PYTORCHS: tuple[tuple[Callable[..., Tensor], ...], ...] = (
@@ -48,8 +49,17 @@ def pytorchs(x: Tensor, w: Tensor, bias: Tensor | None, a: Arguments) -> Tensor:
     return function(x, w, bias, a.stride, a.padding, a.dilation, a.groups)
 
 
+def is_transformed() -> bool:
+    """Whether a trace, vmap or forward-mode differentiation must see each operator."""
+    return (
+        torch._C._get_tracing_state() is not None
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
 def is_plain(*tensors: Tensor | None) -> bool:
-    """Whether these are ordinary CUDA tensors, outside transforms that must see each operator."""
+    """Whether these are ordinary tensors on one GPU, that nothing is transforming."""
     present = [tensor for tensor in tensors if tensor is not None]
     if not all(
         isinstance(t, Tensor) and t.is_cuda and t.device == present[0].device for t in present
@@ -58,14 +68,9 @@ def is_plain(*tensors: Tensor | None) -> bool:
     if torch.compiler.is_compiling():
         return not torch.compiler.is_exporting()
     return (
-        all(
-            type(t) in (Tensor, torch.nn.Parameter) and not (t.is_nested or t.is_neg())
-            for t in present
-        )
+        all(type(t) in (Tensor, torch.nn.Parameter) and not t.is_nested for t in present)
         and all(tensor.layout == torch.strided for tensor in present)
-        and not torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
-        and not torch._C._are_functorch_transforms_active()
-        and torch.autograd.forward_ad._current_level < 0
+        and not is_transformed()
     )
 
 
@@ -128,6 +133,22 @@ def convolve(
             return pytorchs(x, w, bias, arguments)
         y = autograd.eager(passes, "forward", stated.x, stated.w, stated.bias)
     return y if x.dim() == w.dim() else y.squeeze(0)
+
+
+def repeater(x: Tensor, w: Tensor, bias: Tensor | None, arguments: Arguments) -> Convolver:
+    """The selective `convolve` for more calls of this very kind, with less to do on the host."""
+    stated = state(x, w, bias, arguments)
+    if stated is None or stated.x.shape != x.shape:
+        return lambda x, w, bias: convolve(x, w, bias, arguments, True)
+    passes, dtype = passes_for(stated.spec, stated.x, True), stated.x.dtype
+
+    def repeat(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+        if is_transformed():
+            return pytorchs(x, w, bias, arguments)
+        bias = None if bias is None else bias.to(dtype)
+        return autograd.eager(passes, "forward", x.to(dtype), w.to(dtype), bias)
+
+    return repeat
 
 
 def _ordinary(rank: int) -> Callable[..., Tensor]:

@@ -11,7 +11,7 @@ from torch import nn
 from ...errors import ArgumentTypeError
 from ...text import aligned, format_time
 from .contest import Verdict, judge
-from .functional import Arguments, convolve, is_plain, pytorchs
+from .functional import Arguments, Convolver, convolve, is_plain, pytorchs
 from .passes import Tensor, flags
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -34,24 +34,33 @@ class _Selecting(nn.modules.conv._ConvNd):
 
     def _convolve(self, x: Tensor, w: Tensor, bias: Tensor | None, arguments: Arguments) -> Tensor:
         if torch.compiler.is_compiling():
-            ours = self._gains and not torch.are_deterministic_algorithms_enabled()
-        else:
-            ours = x.is_cuda and self._is_faster(x, w, bias, arguments)
-        return convolve(x, w, bias, arguments, True) if ours else pytorchs(x, w, bias, arguments)
+            if self._gains and not torch.are_deterministic_algorithms_enabled():
+                return convolve(x, w, bias, arguments, True)
+        elif x.is_cuda and (ours := self._faster(x, w, bias, arguments)):
+            return ours(x, w, bias)
+        return pytorchs(x, w, bias, arguments)
 
-    def _is_faster(self, x: Tensor, w: Tensor, bias: Tensor | None, arguments: Arguments) -> bool:
+    def _faster(
+        self, x: Tensor, w: Tensor, bias: Tensor | None, arguments: Arguments
+    ) -> Convolver | None:
         tf32, deterministic = flags()
         if deterministic or type(x) not in (Tensor, nn.Parameter) or x.is_nested:
-            return False
+            return None
         gradients = torch.is_grad_enabled() and (x.requires_grad, w.requires_grad)
         autocast = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
-        key = x.shape, x.stride(), x.dtype, x.device, w.stride(), gradients, autocast, tf32
+        # All that our launch takes for granted; pruning can replace a layer's parameters.
+        key = (
+            x.shape, x.stride(), x.dtype, x.device,
+            w.shape, w.stride(), w.dtype, w.device, type(w),
+            bias is not None and (bias.shape, bias.dtype, bias.device),
+            arguments, gradients, autocast, tf32,
+        )  # fmt: skip
         if (verdict := self._verdicts.get(key)) is None:
             full = len(self._verdicts) >= MOST_INPUTS
             if full or not is_plain(x, w, bias) or torch.cuda.is_current_stream_capturing():
-                return False
+                return None
             verdict = self._verdicts[key] = judge(x, w, bias, arguments)
-            self._gains |= verdict.ours
+            self._gains |= verdict.ours is not None
         return verdict.ours
 
 
@@ -69,7 +78,7 @@ class _Transposed(_Selecting, nn.modules.conv._ConvTransposeNd):
     def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
         rank, geometry = len(self.stride), (self.stride, self.padding, self.dilation, self.groups)
         sizes: Any = self.stride, self.padding, self.kernel_size, rank, self.dilation
-        extra = self._output_padding(input, output_size, *sizes)
+        extra = tuple(self._output_padding(input, output_size, *sizes))
         return self._convolve(
             input, self.weight, self.bias, Arguments(rank, True, *geometry, extra)
         )

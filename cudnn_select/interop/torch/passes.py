@@ -86,7 +86,7 @@ class Passes:
 
     def dense(self, tensor: Tensor) -> Tensor:
         tensor = tensor.contiguous(memory_format=self._format)
-        return tensor.clone() if tensor.data_ptr() % ALIGNMENT else tensor
+        return tensor.clone() if tensor.is_neg() or tensor.data_ptr() % ALIGNMENT else tensor
 
     def prepared(self, pass_: str, bias: bool) -> Prepared:
         if (found := self._prepared.get((pass_, bias))) is None:
@@ -120,14 +120,14 @@ class Passes:
         )
         size = prepared.workspace
         workspace = torch.empty(size, dtype=torch.uint8, device=device) if size else None
-        bias = None if bias is None else bias.contiguous()
+        bias = None if bias is None else bias.resolve_neg().contiguous()
         prepared.launch(
             a.data_ptr(),
             b.data_ptr(),
             out.data_ptr(),
             bias=0 if bias is None else bias.data_ptr(),
             workspace=0 if workspace is None else workspace.data_ptr(),
-            stream=torch.cuda.current_stream(device).cuda_stream,
+            stream=torch._C._cuda_getCurrentRawStream(device.index),  # a tenth of the public call
         )
         return out
 
