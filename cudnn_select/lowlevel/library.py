@@ -14,7 +14,7 @@ try:
     from ._ffi import ffi as _ffi
 except ModuleNotFoundError as error:
     raise ImportError(
-        "the cffi module of cudnn_select is not built; run `pip install .` in the checkout"
+        "the cffi module of cudnn_select is not built; run `pip install -e .` in the checkout"
     ) from error
 
 ffi: Any = _ffi
