@@ -77,7 +77,9 @@ class Family:
 
 def family_of(chain: Chain, problem: Problem, builder: Builder) -> Family:
     seconds, inner = estimate.rewritten(chain, problem, builder)
-    own = [wrap(chain, leaf) for module in LEAVES for leaf in module.propose(inner, builder)]
+    # The depthwise kernels take every form of a problem as it stands, and cost a compilation each.
+    modules = [module for module in LEAVES if not (chain and module is depthwise)]
+    own = [wrap(chain, leaf) for module in modules for leaf in module.propose(inner, builder)]
 
     def ranked() -> Iterator[Candidate]:
         with contextlib.suppress(CudnnError, UnsupportedError):

@@ -38,8 +38,8 @@ def locate(name: str) -> Path:
     try:
         return Path(load_nvidia_dynamic_lib(name).abs_path)
     except (RuntimeError, OSError) as error:
-        cause = str(error).strip().splitlines()[0]
-        raise InstallationError(f"cannot load lib{name}: {cause}\n{INSTALL_HINT}") from error
+        cause = str(error).strip().splitlines()[0].partition(": No such file")[0]
+        raise InstallationError(f"cannot load lib{name}: {cause}.\n{INSTALL_HINT}") from error
 
 
 def _is_cut_short(path: Path) -> bool:

@@ -30,7 +30,7 @@ def cupy() -> Any:
             import cupy as module
         except ImportError as error:
             cause = str(error).strip().splitlines()[0]
-            raise InstallationError(f"cannot import CuPy: {cause}\n{INSTALL_HINT}") from error
+            raise InstallationError(f"cannot import CuPy: {cause}.\n{INSTALL_HINT}") from error
         try:
             module.cuda.runtime.getDeviceCount()
             module.cuda.runtime.getDevice()

@@ -19,7 +19,7 @@ from .compilers import OUT_OF_TIME, compile_elsewhere
 from .search import Search
 
 _FIRST_LOOK = 3  # engines timed in each family before any family is searched further
-_FOLDS = 4, 8  # of each kind, for the default search and by the exhaustive one
+_FOLDS = 4, 8  # of each kind, for the default search and for the exhaustive one
 _CONTENDING = 1.5  # how far behind a family may be and still be searched to the end
 _DEEP_FAMILIES = 3, 6
 _SMALL_LIMIT = 8 * 2**20  # Caffe's
@@ -43,7 +43,7 @@ class Strategy:
                 return
             if tried and family.estimate > search.best * (1.5 if self.exhaustive else 1):
                 search.skip(
-                    f"{family.name}/*", f"it would take {format_time(family.estimate)} at best"
+                    f"{family.name}/*", f"estimated at {format_time(family.estimate)} or more"
                 )
                 continue
             tried.append(family)
