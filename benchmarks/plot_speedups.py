@@ -37,7 +37,7 @@ def main(
         )
     panels[0].set_yticks(range(len(names)), names, parse_math=False, fontsize=9)
     panels[0].set_ylim(len(names) - 0.4, -0.6)
-    panels[-1].legend(frameon=False, fontsize=9, loc="center right")
+    panels[-1].legend(fontsize=9, loc="center right", framealpha=1)
     figure.supxlabel(
         f"times as fast as PyTorch with cudnn.benchmark, {runs[0]['gpu']}", fontsize=10
     )

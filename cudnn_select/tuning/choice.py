@@ -71,12 +71,13 @@ class Choice:
             for place, trial in enumerate(self.ranking)
             if most is None or place < most or trial.name == self.name
         ]
-        rows = [("", "device", "host", "workspace", "candidate", "")]
+        rows = [("", "device", "host", "workspace", "candidate")]
         for trial in shown:
             size = format_size(trial.workspace)
             times = format_time(trial.time), format_time(trial.host_time)
-            rows.append(("*" * (trial.name == self.name), *times, size, trial.name, trial.remarks))
-        lines = [f"{self.name} ({self.source})", aligned(rows, ">>>><<")]
+            described = f"{trial.name}  ({trial.remarks})" if trial.remarks else trial.name
+            rows.append(("*" * (trial.name == self.name), *times, size, described))
+        lines = [f"{self.name} ({self.source})", aligned(rows, ">>>><")]
         if hidden := len(self.ranking) - len(shown):
             lines.append(f"and {hidden} more; .table() shows them all")
         return "\n".join(lines)
