@@ -90,6 +90,22 @@ def test_knobs_turn_one_at_a_time_and_a_split_fits_a_limit():
     assert found.prepare(smaller).workspace <= 2**23 < found.prepare(leader).workspace
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_a_huge_batch_is_split_to_reach_the_fast_engines(dtype, channels_last):
+    shape = {"n": 64, "c": 128, "k": 128, "size": (513, 513), "stride": 2, "pad": 0}
+    p = plain("backward_filter", **shape, dtype=dtype, channels_last=channels_last)
+    for policy in ({}, {"deterministic": True}):
+        first = chooser(p, **policy).heuristic().choice.ranking[0]
+        assert first.name.startswith("split32/engine")
+        assert "TENSOR_CORE" in first.notes
+    for pass_ in PASSES:
+        whole, *others = families(p.replace(pass_=pass_))
+        assert (whole, others[0]) == ("", "split32")
+        assert channels_last or "split32/transpose" in others
+    assert not any("split" in name for name in families(p.replace(n=32)))
+
+
 def test_only_large_problems_are_tried_on_a_slice():
     assert slice_of(plain()) is None
     blur = plain(n=1, c=1, k=1, size=(2048, 2048), kernel=15, pad=7)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from ..errors import CudnnError, UnsupportedError
+from ..lowlevel import Handle
 from ..problem import OPERANDS, ROLES, Problem, Role, round_up
 from ..runtime.context import Context
 from ..runtime.kernels import INDEX_LIMIT, KernelCall
@@ -76,9 +77,14 @@ class Mover(Protocol):
     def outward(self) -> KernelCall: ...
 
 
+def is_small(problem: Problem) -> bool:
+    return max(map(problem.elements, ROLES)) < INDEX_LIMIT
+
+
 def require_small(*problems: Problem) -> None:
-    largest = max(problem.elements(role) for problem in problems for role in ROLES)
-    require(largest < INDEX_LIMIT, "its copies stop at 2**31 elements; split the batch first")
+    require(
+        all(map(is_small, problems)), "its copies stop at 2**31 elements; split the batch first"
+    )
 
 
 def keeps_alpha(problem: Problem) -> bool:
@@ -145,10 +151,10 @@ class Rewritten:
             return slot, offset + ref.offset
 
         launches: dict[Problem, Launch] = {}
-        program = []
+        program, on_gpu = [], isinstance(builder.target, Handle)
         for step in recipe.steps:
             if isinstance(step, Copy):
-                run = _kernel_run(step, alpha, beta)
+                run = _kernel_run(step, alpha, beta) if on_gpu else _needs_gpu
                 operands, biased = (step.source, step.source, step.target), step.last
             else:
                 p = step.problem
@@ -186,6 +192,10 @@ class Rewritten:
 def _kernel_run(step: Copy, alpha: float, beta: float) -> Run:
     launch = step.kernel.bind(*step.scalars(alpha, beta))
     return lambda context, a, b, out, bias, _: launch(context.stream, a, b, out, bias)
+
+
+def _needs_gpu(*_: object) -> None:
+    raise UnsupportedError("this was prepared for a device profile, so it cannot run")
 
 
 def wrap(rewrites: tuple[Rewrite, ...], leaf: Candidate) -> Candidate:

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from ..errors import ArgumentError, CudnnError, UnsupportedError
 from ..problem import Problem
-from . import classic, depthwise, engine, estimate, gemm
+from . import classic, depthwise, engine, estimate, gemm, variations
 from .base import Builder, Candidate
 from .recipe import Rewrite, innermost, unwrap, wrap
 from .rewrites import flip, fold, pad, split, subsample, transpose
@@ -48,6 +48,11 @@ def chain_name(chain: Chain) -> str:
 def needed_chain(problem: Problem) -> Chain:
     """What cuDNN needs to take the problem at all. Only transposed layers crop their input."""
     return (pad.Pad(),) if any(after < 0 for _, after in problem.padding) else ()
+
+
+def untimed_chain(problem: Problem) -> Chain:
+    """The heuristic's rewrites. In a huge filter gradient the fast engines sum in 16 bits."""
+    return variations.split_if_huge(problem) if problem.written == "w" else ()
 
 
 def in_cudnn_order(problem: Problem, builder: Builder, chain: Chain = ()) -> Iterator[Candidate]:
@@ -92,8 +97,10 @@ def families(problem: Problem, builder: Builder, most_of_a_kind: int) -> list[Fa
     """The problem as it stands, then its restatements, most promising first.
 
     Estimates compare block sizes better than they compare kinds, so each kind keeps its best few.
+    A huge problem is split first, since our copies and cuDNN's fast engines need that.
     """
-    base = needed_chain(problem)
+    whole = needed_chain(problem)
+    base = (*variations.split_if_huge(problem), *whole)
     by_inner: dict[Problem, tuple[float, Chain]] = {}  # some chains differ only in name
     for module in REWRITES:
         for chain in module.propose(innermost(base, problem)):
@@ -101,7 +108,7 @@ def families(problem: Problem, builder: Builder, most_of_a_kind: int) -> list[Fa
                 seconds, inner = estimate.rewritten(base + chain, problem, builder)
                 if inner not in by_inner or seconds < by_inner[inner][0]:
                     by_inner[inner] = seconds, base + chain
-    chains, kinds = [base], Counter[str]()
+    chains, kinds = list(dict.fromkeys([whole, base])), Counter[str]()
     for _, chain in sorted(by_inner.values(), key=lambda pair: pair[0]):
         kind = re.sub(r"\d[\dx]*", "", chain_name(chain))
         kinds[kind] += 1

@@ -10,7 +10,7 @@ from ..lowlevel import EngineConfig, KnobType
 from ..problem import Problem, ceil_div
 from .base import Builder, Candidate, trial_scalars
 from .engine import CudnnEngine, graph_of, is_compiled, objection
-from .recipe import Rewrite, Rewritten, innermost, unwrap, wrap
+from .recipe import Rewrite, Rewritten, innermost, is_small, unwrap, wrap
 from .rewrites.split import MOST_PARTS, Split
 
 # How the sum is split matters most, and the tile next.
@@ -81,6 +81,13 @@ def splits(problem: Problem) -> Iterator[Split]:
     while samples > 1 and ceil_div(problem.n, ceil_div(samples, 2)) <= MOST_PARTS:
         samples = ceil_div(samples, 2)
         yield Split(samples)
+
+
+def split_if_huge(problem: Problem) -> tuple[Split, ...]:
+    """The largest parts that 32 bits can index, if the whole is past that and such parts exist."""
+    if is_small(problem):
+        return ()
+    return next(((s,) for s in splits(problem) if is_small(problem.replace(n=s.samples))), ())
 
 
 def split_to_fit(

@@ -6,10 +6,8 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..candidates import engine
+from ..candidates import registry
 from ..candidates.base import Builder, trial_scalars
-from ..candidates.recipe import innermost
-from ..candidates.registry import chain_name, needed_chain
 from ..errors import ArgumentError, CudnnError, UnsupportedError
 from ..lowlevel import DeviceProfile
 from ..policy import Policy
@@ -56,18 +54,14 @@ def profile_to_use(path: Path | None) -> DeviceProfile | None:
 def ranking(profile: DeviceProfile, layer: Layer, pass_: Pass, policy: Policy) -> Iterator[Trial]:
     """cuDNN's ranking, with each candidate's workspace or the reason that it cannot run."""
     builder = Builder(profile, Hardware.from_profile(profile), layer.policy(policy))
-    # Our own kernels, for a bias or for cropping, cannot be loaded without a GPU.
-    problem = layer.problem(pass_).replace(bias=False)
-    chain = needed_chain(problem)
-    inner, prefix = innermost(chain, problem), f"{chain_name(chain)}/" * bool(chain)
-    copies = sum(size for rewrite in chain for size in rewrite.apply(problem).temporaries.values())
-    chooser = Chooser(inner, builder, Cache(None), *trial_scalars(inner), may_run=False)
-    for candidate in engine.ranked_engines(inner, builder):
+    problem = layer.problem(pass_).replace(bias=False)  # its kernel needs a GPU to load
+    chooser = Chooser(problem, builder, Cache(None), *trial_scalars(problem), may_run=False)
+    for candidate in registry.in_cudnn_order(problem, builder, registry.untimed_chain(problem)):
         try:
             launch = chooser.prepare(candidate)
-            yield Trial(prefix + candidate.name, copies + launch.workspace, notes=launch.notes)
+            yield Trial(candidate.name, launch.workspace, notes=launch.notes)
         except (UnsupportedError, CudnnError) as error:
-            yield Trial(prefix + candidate.name, dropped=str(error))
+            yield Trial(candidate.name, dropped=str(error))
 
 
 def first_choice(profile: DeviceProfile, layer: Layer, pass_: Pass, policy: Policy) -> Trial:

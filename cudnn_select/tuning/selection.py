@@ -111,9 +111,9 @@ class Chooser:
     def _in_cudnn_order(self) -> Iterator[Candidate]:
         """cuDNN's ranking; if nothing in it runs, that of equal problems that ask less of it."""
         p = self.problem
-        chains: list[registry.Chain] = [(), *pad.propose(p)]
+        chains: list[registry.Chain] = [registry.untimed_chain(p), (), *pad.propose(p)]
         chains += [(split,) for split in variations.splits(p)]
-        for chain in chains:
+        for chain in dict.fromkeys(chains):
             with contextlib.suppress(CudnnError, UnsupportedError):
                 yield from registry.in_cudnn_order(p, self.builder, chain)
 

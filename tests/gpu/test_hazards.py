@@ -33,6 +33,8 @@ def test_a_hazard(cp, layer, pass_, algo):
     trial = Exercise(layer, pass_)
     conv = make_layer(layer, algo=algo, time_budget=0.5)
     assert trial.error(trial.call(conv)()) < tolerance(layer.dtype, False)
+    if layer is LAYERS[0]:  # without tensor cores a pass takes seconds
+        assert "TENSOR_CORE" in conv.choice(pass_).ranking[0].notes
 
 
 @pytest.mark.huge
