@@ -1,7 +1,10 @@
 """Random small problems, rich in odd sizes and size-1 axes."""
 
+from hypothesis import reject
 from hypothesis import strategies as st
 
+from cudnn_select.candidates.sliding import Sliding
+from cudnn_select.errors import UnsupportedError
 from cudnn_select.problem import ITEMSIZE, PASSES, Problem
 
 
@@ -99,3 +102,24 @@ def depthwise_problems(dtypes=("float16", "bfloat16", "float32"), kernels=(1, 2,
         dtypes=dtypes,
         depthwise=True,
     )
+
+
+@st.composite
+def sliding_tiles(draw, pass_):
+    """A problem for the sliding kernels, and any tile that can run it."""
+
+    def pick(*values):
+        return draw(st.sampled_from(values))
+
+    channels, strip = pick((8, 8), (24, 8), (24, 24), (96, 48), (256, 128))
+    shapes = {"ranks": (2,), "strides": (1, 2), "kernels": (3, 1, 2, 4, 5, 7), "dilations": (1,)}
+    p = draw(problems(**shapes, dtypes=("float16", "bfloat16", "float32"))).replace(
+        pass_=pass_, c=channels, k=channels, groups=channels, channels_last=True
+    )
+    p = p.replace(bias=p.bias and pass_ != "backward_filter")
+    tile = Sliding(pick(3, 1, 7, 100), pick(2, 1, 4, 7, 8), pick(1, 2, 4, 8), strip)
+    try:
+        tile.kernel(p)
+    except UnsupportedError:
+        reject()
+    return p, tile

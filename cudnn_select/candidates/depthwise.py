@@ -166,20 +166,26 @@ class Depthwise:
         return (images, reads, writes), tiles, wrapped
 
     def prepare(self, problem: Problem, builder: Builder, alpha: float, beta: float) -> Launch:
-        kernel, parts = self.kernel(problem)
-        if problem.written != "w":
-            launch = kernel.bind(alpha, alpha, beta)
-            return Launch(lambda c, a, b, out, bias, _: launch(c.stream, a, b, out, bias))
-        # A tile that overhangs dy multiplies inputs by zeros.
-        require(not builder.policy.strict_nan, "it spreads Inf and NaN, and strict_nan is True")
-        count, begin = problem.elements("w"), kernel.bind()
-        finish = sums.sum_partials(problem.dtype, count, parts).bind(alpha=alpha, beta=beta)
+        return launch_of(*self.kernel(problem), problem, builder, alpha, beta)
 
-        def run(context: Context, x: int, dy: int, out: int, bias: int, workspace: int) -> None:
-            begin(context.stream, x, dy, workspace, 0)
-            finish(context.stream, workspace, 0, out, 0)
 
-        return Launch(run, 4 * count * parts, ("SPREADS_NAN",))
+def launch_of(
+    kernel: KernelCall, parts: int, problem: Problem, builder: Builder, alpha: float, beta: float
+) -> Launch:
+    """A data kernel as it is; a filter kernel followed by the sum of its `parts`."""
+    if problem.written != "w":
+        launch = kernel.bind(alpha, alpha, beta)
+        return Launch(lambda c, a, b, out, bias, _: launch(c.stream, a, b, out, bias))
+    # A tile that overhangs dy multiplies inputs by zeros.
+    require(not builder.policy.strict_nan, "it spreads Inf and NaN, and strict_nan is True")
+    count, begin = problem.elements("w"), kernel.bind()
+    finish = sums.sum_partials(problem.dtype, count, parts).bind(alpha=alpha, beta=beta)
+
+    def run(context: Context, x: int, dy: int, out: int, bias: int, workspace: int) -> None:
+        begin(context.stream, x, dy, workspace, 0)
+        finish(context.stream, workspace, 0, out, 0)
+
+    return Launch(run, 4 * count * parts, ("SPREADS_NAN",))
 
 
 def _tiles(p: Problem) -> Iterator[Depthwise]:

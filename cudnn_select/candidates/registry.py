@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from ..errors import ArgumentError, CudnnError, UnsupportedError
 from ..problem import Problem
-from . import classic, depthwise, engine, estimate, gemm, variations
+from . import classic, depthwise, engine, estimate, gemm, sliding, variations
 from .base import Builder, Candidate
 from .recipe import Rewrite, innermost, unwrap, wrap
 from .rewrites import flip, fold, pad, split, subsample, transpose
@@ -20,7 +20,7 @@ T = TypeVar("T")
 Chain = tuple[Rewrite, ...]
 
 #: Modules with `parse(name)` and `propose(problem, builder)`, tried beside cuDNN's engines.
-LEAVES = (gemm, depthwise)
+LEAVES = (gemm, sliding, depthwise)
 #: Modules with `parse(name)` and `propose(problem)`, which yields chains of rewrites.
 REWRITES = (subsample, transpose, flip, pad, fold)
 
@@ -83,7 +83,7 @@ class Family:
 def family_of(chain: Chain, problem: Problem, builder: Builder) -> Family:
     seconds, inner = estimate.rewritten(chain, problem, builder)
     # The depthwise kernels take every form of a problem as it stands, and cost a compilation each.
-    modules = [module for module in LEAVES if not (chain and module is depthwise)]
+    modules = [module for module in LEAVES if not (chain and module in (sliding, depthwise))]
     own = [wrap(chain, leaf) for module in modules for leaf in module.propose(inner, builder)]
 
     def ranked() -> Iterator[Candidate]:

@@ -62,3 +62,27 @@ __device__ inline unsigned short float_to_bfloat(float value) {
     return bits;
 }
 #endif
+
+// Copies of 16 bytes, or of zeros, from an input into shared memory. `wait_for_copies` returns
+// when all but this thread's last PENDING groups have arrived.
+#if __CUDA_ARCH__ >= 800
+__device__ inline void begin_copy(bool wanted, const void *from, void *to) {
+    const unsigned address = __cvta_generic_to_shared(to);
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                 : : "r"(address), "l"(from), "r"(wanted ? 16 : 0) : "memory");
+}
+
+__device__ inline void end_copy_group() { asm volatile("cp.async.commit_group;" : : : "memory"); }
+
+template <int PENDING> __device__ inline void wait_for_copies() {
+    asm volatile("cp.async.wait_group %0;" : : "n"(PENDING) : "memory");
+}
+#else
+__device__ inline void begin_copy(bool wanted, const void *from, void *to) {
+    *(uint4 *)to = wanted ? *(const uint4 *)from : uint4{};
+}
+
+__device__ inline void end_copy_group() {}
+
+template <int PENDING> __device__ inline void wait_for_copies() {}
+#endif

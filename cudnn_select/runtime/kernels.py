@@ -56,8 +56,8 @@ class Source:
 
     def text(self, headers: Path = HEADERS) -> str:
         """One whole text, so that CuPy's kernel cache sees a change in any header."""
-        defines = [(self.dtype.upper(), 1), ("THREADS", THREADS), *self.macros]
-        head = "".join(f"#define {name} {value}\n" for name, value in defines)
+        defines = {self.dtype.upper(): 1, "THREADS": THREADS, **dict(self.macros)}
+        head = "".join(f"#define {name} {value}\n" for name, value in defines.items())
         return head + _with_includes(self.path, [headers, HEADERS, self.path.parent])
 
 

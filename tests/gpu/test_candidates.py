@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from on_gpu import Case, first_precompiled, layer_for, plain
-from strategies import REWRITE_KINDS, depthwise_problems, problems, rewritten
+from strategies import REWRITE_KINDS, depthwise_problems, problems, rewritten, sliding_tiles
 
 from cudnn_select.candidates import depthwise, gemm
 from cudnn_select.errors import UnsupportedError
@@ -42,6 +42,14 @@ def test_depthwise(pass_, p, index):
     p = p.replace(pass_=pass_)
     tiles = list(depthwise.propose(p, None))
     Case(p).check(pinned(p, tiles[index % len(tiles)].name))
+
+
+@pytest.mark.parametrize("pass_", PASSES)
+@settings(max_examples=12)
+@given(data=st.data())
+def test_sliding(pass_, data):
+    p, tile = data.draw(sliding_tiles(pass_))
+    Case(p).check(pinned(p, tile.name))
 
 
 @pytest.mark.parametrize("pass_", ["forward", "backward_data"])

@@ -142,6 +142,7 @@ def test_threads_on_their_own_streams_share_a_layer_that_is_tuned_once(cp, searc
         ("classic:get", {}),
         ("gemm", {"kernel": 1, "pad": 0}),
         ("depthwise1x8v1", {"groups": 8}),
+        ("sliding4x4v2c8", {"k": 8, "groups": 8, "channels_last": True}),
         ("subsample/gemm", {"kernel": 1, "pad": 0, "stride": 2}),
         *[
             (name + "/", {})

@@ -66,6 +66,27 @@ static bool finished[256];
 
 inline void __syncthreads() { swapcontext(&threads[threadIdx.x], &scheduler); }
 
+// A copy spoils its target at once and arrives as late as it may, which shows up a missing wait.
+struct Copy { const void *from; void *to; int group; };
+static std::vector<Copy> copies[256];
+static int copy_groups[256];
+
+inline void begin_copy(bool wanted, const void *from, void *to) {
+    if ((size_t)to % 16 || (wanted && (size_t)from % 16)) abort();
+    memset(to, 0x7f, 16);
+    copies[threadIdx.x].push_back({wanted ? from : nullptr, to, copy_groups[threadIdx.x]});
+}
+
+inline void end_copy_group() { ++copy_groups[threadIdx.x]; }
+
+template <int PENDING> void wait_for_copies() {
+    auto &waiting = copies[threadIdx.x];
+    while (!waiting.empty() && waiting[0].group < copy_groups[threadIdx.x] - PENDING) {
+        waiting[0].from ? memcpy(waiting[0].to, waiting[0].from, 16) : memset(waiting[0].to, 0, 16);
+        waiting.erase(waiting.begin());
+    }
+}
+
 template <typename Number> Number __shfl_xor_sync(unsigned, Number value, int distance) {
     static Number values[256];
     values[threadIdx.x] = value;
@@ -100,6 +121,8 @@ int run_grid(void (*kernel)(First, Second), First *first, Second *second, const 
             while (!std::all_of(finished, finished + blockDim.x, [](bool done) { return done; }))
                 for (threadIdx.x = 0; threadIdx.x < blockDim.x; ++threadIdx.x)
                     if (!finished[threadIdx.x]) swapcontext(&scheduler, &threads[threadIdx.x]);
+            for (int t = 0; t < blockDim.x; ++t)
+                if (!copies[t].empty()) abort();
             for (int i = 0; i < GUARD; ++i)
                 if (dynamic_shared[launch[3] + i] != 0xff) return 1;
         }
