@@ -117,12 +117,15 @@ def test_a_worker_that_crashes_or_overruns_costs_only_its_request():
 import json, os, sys, time
 for line in sys.stdin:
     request = json.loads(line)
-    os.abort() if request == "crash" else time.sleep(60 * (request == "hang"))
+    os.abort() if request == "crash" else time.sleep({"hang": 60, "slow": 1}.get(request, 0))
     print(json.dumps({"plan": request * 100_000}), flush=True)
 """
     pool = Pool([sys.executable, "-c", worker])
-    first, crashed, hung, last = pool.map(["a", "crash", "hang", "b"], workers=2, seconds=3)
+    first, crashed, hung, last = pool.map(["a", "crash", "hang", "b"], 2, seconds=60, patience=3)
+    # Work under way when the time is up is finished, and its worker is kept.
+    slow, never = pool.map(["slow", "c"], 1, seconds=0.5, patience=60)
+    assert (slow.failure, never.failure, len(pool)) == (None, OUT_OF_TIME[0], 1)
     pool.close()
     assert (first.answer["plan"], last.answer["plan"]) == ("a" * 100_000, "b" * 100_000)
     assert "status -6" in crashed.failure
-    assert hung.failure in OUT_OF_TIME
+    assert hung.failure == OUT_OF_TIME[1]

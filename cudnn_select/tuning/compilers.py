@@ -22,12 +22,14 @@ from ..candidates.engine import CudnnEngine
 from ..candidates.recipe import innermost, unwrap
 from ..lowlevel import library_path
 from ..problem import Problem
-from ..runtime import memory
+from ..runtime import memory, once
 from ..runtime.context import current_context
 from .entry import problem_to_json
 
 OUT_OF_TIME = "there was no time left to compile it", "compiling it took too long"
 _MOST_WORKERS = 16
+_START_UP = 60  # seconds that a worker may take to load CUDA and cuDNN
+_LEAST_PATIENCE = 5  # seconds for one plan
 _WORKER_MEMORY = 2**30  # of the GPU, for its CUDA context
 
 
@@ -60,6 +62,12 @@ class _Worker:
         self.answers.close()
 
 
+class _Job(NamedTuple):
+    place: int
+    worker: _Worker
+    deadline: float
+
+
 class Pool:
     """Workers that take one JSON request a line and answer in kind. Idle ones exit."""
 
@@ -83,30 +91,47 @@ class Pool:
             worker.stop()
         return _Worker(self._command)
 
-    def map(self, requests: Sequence[object], workers: int, seconds: float) -> list[Outcome]:
-        """A worker that crashes, or is still busy after `seconds`, costs only its own request."""
+    def map(
+        self, requests: Sequence[object], workers: int, seconds: float, patience: float
+    ) -> list[Outcome]:
+        """Hand out requests for `seconds`, and wait `patience` for each.
+
+        A worker that crashes or overruns costs only its own request. One that is merely busy at
+        the end may finish, since starting another takes longer.
+        """
         outcomes = [Outcome(None, OUT_OF_TIME[0])] * len(requests)
-        waiting, deadline = list(enumerate(requests))[::-1], time.monotonic() + seconds
+        waiting, closing = list(enumerate(requests))[::-1], time.monotonic() + seconds
         with selectors.DefaultSelector() as busy:
             try:
-                while (waiting or busy.get_map()) and (left := deadline - time.monotonic()) > 0:
-                    while waiting and len(busy.get_map()) < workers:
+                while True:
+                    while waiting and len(busy.get_map()) < workers and time.monotonic() < closing:
                         (index, request), worker = waiting.pop(), self._worker()
-                        busy.register(worker.answers, selectors.EVENT_READ, (index, worker))
-                        outcomes[index] = Outcome(None, OUT_OF_TIME[1])
+                        job = _Job(index, worker, time.monotonic() + patience)
+                        busy.register(worker.answers, selectors.EVENT_READ, job)
                         with contextlib.suppress(BrokenPipeError):
                             worker.requests.write(json.dumps(request).encode() + b"\n")
-                    for key, _ in busy.select(left):
-                        index, worker = key.data
-                        worker.received += (chunk := os.read(key.fd, 2**20))
-                        if chunk and not chunk.endswith(b"\n"):
-                            continue
-                        busy.unregister(key.fileobj)
-                        outcomes[index] = self._collect(worker, alive=bool(chunk))
+                    if not busy.get_map():
+                        return outcomes
+                    for index, outcome in self._wait(busy):
+                        outcomes[index] = outcome
             finally:
                 for key in list(busy.get_map().values()):
-                    key.data[1].stop()
-        return outcomes
+                    key.data.worker.stop()
+
+    def _wait(self, busy: selectors.BaseSelector) -> Iterator[tuple[int, Outcome]]:
+        """Read what has come, or end the job that is most overdue."""
+        oldest = min((key.data for key in busy.get_map().values()), key=lambda job: job.deadline)
+        ready = busy.select(max(0, oldest.deadline - time.monotonic()))
+        for key, _ in ready:
+            index, worker, _ = key.data
+            worker.received += (chunk := os.read(key.fd, 2**20))
+            if not chunk or chunk.endswith(b"\n"):
+                busy.unregister(key.fileobj)
+                yield index, self._collect(worker, alive=bool(chunk))
+        if not ready:
+            busy.unregister(oldest.worker.answers)
+            oldest.worker.stop()
+            yield oldest.place, Outcome(None, OUT_OF_TIME[1])
 
     def _collect(self, worker: _Worker, alive: bool) -> Outcome:
         if not alive:
@@ -126,16 +151,19 @@ def compile_elsewhere(
 ) -> Iterator[tuple[Candidate, str | None]]:
     """Each candidate with why it failed, or with None once its plan is in `builder.compiled`."""
     requests, keys = [], []
+    where = {"library": str(library_path()), "device": current_context().device}
     for candidate in candidates:
         chain, leaf = unwrap(candidate)
         assert isinstance(leaf, CudnnEngine)
         inner = innermost(chain, problem)
         keys.append(leaf.plan_key(inner, builder, *trial_scalars(inner)))
-        where = {"library": str(library_path()), "device": current_context().device}
         requests.append({"problem": problem_to_json(inner), "engine": leaf.name, **where})
     room = len(_pool) + memory.free_and_total()[0] // (2 * _WORKER_MEMORY)
     workers = max(1, min(_MOST_WORKERS, len(os.sched_getaffinity(0)), room))
-    outcomes = _pool.map(requests, workers, seconds)
+    if seconds > 0:
+        with once.setting_up():
+            _pool.map([where] * min(workers, len(requests)), workers, _START_UP, _START_UP)
+    outcomes = _pool.map(requests, workers, seconds, max(_LEAST_PATIENCE, seconds))
     for candidate, key, (answer, failure) in zip(candidates, keys, outcomes, strict=True):
         if answer and not failure:
             builder.compiled[key] = answer["plan"]

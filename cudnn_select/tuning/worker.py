@@ -24,7 +24,10 @@ _IDLE_SECONDS = 20  # then it exits, which gives its GPU memory back
 def build(request: dict[str, Any]) -> str:
     ctypes.CDLL(request["library"])  # the parent's cuDNN, which need not be the first one found
     cupy().cuda.Device(request["device"]).use()
-    context, problem = current_context(), problem_from_json(request["problem"])
+    context = current_context()
+    if "problem" not in request:  # it was only asked to start
+        return ""
+    problem = problem_from_json(request["problem"])
     builder = Builder(context.handle, context.hardware, Policy())
     graph = graph_of(problem, builder, *trial_scalars(problem))
     return Plan(graph, EngineConfig.parse(request["engine"])).to_json()
