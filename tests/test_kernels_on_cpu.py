@@ -6,9 +6,9 @@ from host_kernels import Memory, launch, run_chain
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import assert_close, blended, random_array, random_operands
-from strategies import REWRITE_KINDS, depthwise_problems, problems, rewritten
+from strategies import REWRITE_KINDS, depthwise_problems, problems, rewritten, sliding_tiles
 
-from cudnn_select.candidates import depthwise, gemm, registry, sums
+from cudnn_select.candidates import casts, depthwise, gemm, registry, sums
 from cudnn_select.candidates.base import trial_scalars
 from cudnn_select.candidates.recipe import unwrap
 from cudnn_select.problem import OPERANDS, PASSES, Problem
@@ -63,11 +63,8 @@ def test_special_cases(pass_, channels_last, name, c, k, size, kernel, stride, p
         check_rewrite(p, name)
 
 
-@settings(max_examples=40)
-@given(depthwise_problems(), st.integers(0, 2))
-def test_depthwise(problem, index):
-    tiles = list(depthwise.propose(problem, None))
-    kernel, parts = tiles[index % len(tiles)].kernel(problem)
+def check_depthwise(problem, tile):
+    kernel, parts = tile.kernel(problem)
 
     def run(a, b, out, bias, alpha, beta):
         if problem.written != "w":
@@ -92,6 +89,20 @@ def test_depthwise(problem, index):
     check(problem, run)
 
 
+@settings(max_examples=40)
+@given(depthwise_problems(), st.integers(0, 2))
+def test_depthwise(problem, index):
+    tiles = list(depthwise.propose(problem, None))
+    check_depthwise(problem, tiles[index % len(tiles)])
+
+
+@pytest.mark.parametrize("pass_", PASSES)
+@settings(max_examples=20)
+@given(data=st.data())
+def test_sliding(pass_, data):
+    check_depthwise(*data.draw(sliding_tiles(pass_)))
+
+
 @pytest.mark.parametrize("channels_last", [False, True])
 @pytest.mark.parametrize(
     "shape", [(3, 5, 7, 3), (2, 264, 4, 4), (9, 1, 700), (40, 8, 1, 1), (4, 2, 4096)]
@@ -114,6 +125,21 @@ def test_bias_and_its_gradient(shape, channels_last):
     assert_close(memory.view(shape, "float32", channels_last), expected, "float32")
     for buffer in (memory, partial, total):
         buffer.assert_guards_intact()
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize(("first", "second"), [(1, 0), (1021, 7), (2048, 0)])
+def test_casts(dtype, first, second):
+    values, count = random_array(first + second, "float32"), first + second
+    weights, bias = Memory.holding(values[:first]), Memory.holding(values[first:])
+    narrow, wide = Memory(2 * count), Memory(4 * count)
+    call = casts.narrow_both(dtype, first, second)
+    launch(call, weights.address, bias.address, narrow.address, 0)
+    launch(casts.widen(dtype, count), narrow.address, 0, wide.address, 0)
+    rounded = values.astype(narrow.view((count,), dtype).dtype).astype("float32")
+    assert (wide.view((count,), "float32") == rounded).all()
+    narrow.assert_guards_intact()
+    wide.assert_guards_intact()
 
 
 @given(problems(kernels=(1,), strides=(1,), pads=(0,), dtypes=("float64",)).filter(gemm.applies))

@@ -36,6 +36,24 @@ def test_a_converted_model_keeps_its_parameters_and_results():
     assert model[1](torch.ones(4, 3, 3), output_size=(7, 8)).shape == (2, 7, 8)
 
 
+def test_a_layer_saved_with_only_its_verdicts_and_gains_still_runs():
+    layer = ours.accelerate(nn.Conv2d(2, 2, 1))
+    state = {name: value for name, value in layer.__getstate__().items() if name != "_left"}
+    loaded = type(layer).__new__(type(layer))
+    loaded.__setstate__(state)
+    assert not loaded._left
+    assert torch.equal(loaded(x := torch.randn(2, 3, 3)), layer(x))
+
+
+@pytest.mark.parametrize(
+    ("device", "host", "faster"), [(50, 90, True), (95, 10, False), (10, 150, False)]
+)
+def test_host_time_counts_only_against_us(device, host, faster):
+    from cudnn_select.interop.torch.contest import Timing, is_faster
+
+    assert is_faster(Timing(device, host), Timing(device=100, host=200)) is faster
+
+
 def test_the_functions_take_pytorchs_arguments():
     x, w = torch.randn(1, 4, 9), torch.randn(4, 2, 3)
     for name, arguments in (

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +12,7 @@ from ...errors import CudnnSelectError
 from ...tuning import timer
 from ...tuning.timer import Timing
 from .functional import Arguments, Convolver, pytorchs, repeater, state
+from .fused import fuse
 from .passes import Passes, Tensor, as_host, passes_for
 
 #: Ours must take no more than this share of PyTorch's time to count as faster.
@@ -31,9 +32,17 @@ class Verdict:
     our_time: float | None = None
 
 
-def _race(theirs: Callable[[], object], ours: Callable[[], object]) -> tuple[Timing, Timing]:
-    runs = timer.compare({"theirs": theirs, "ours": ours}, 5)
-    return timer.median(runs["theirs"]), timer.median(runs["ours"])
+def _race(calls: Mapping[str, Callable[[], object]]) -> dict[str, Timing]:
+    return {name: timer.median(runs) for name, runs in timer.compare(calls, 5).items()}
+
+
+def is_faster(ours: Timing, theirs: Timing) -> bool:
+    """Whether ours, host time included, beats PyTorch's time on the GPU.
+
+    Host time that we seem to save does not count. Within a model our code runs from colder caches
+    than in this race, and such gains turn into losses.
+    """
+    return ours.cost < MARGIN * theirs.device
 
 
 def _share_passes(
@@ -42,13 +51,12 @@ def _share_passes(
     """Leave each pass to whoever runs it faster, and name those that are ours."""
     won = []
     for pass_, tensors in operands.items():
-        sides = (
-            functools.partial(run, pass_, *tensors) for run in (passes.run_theirs, passes.run_ours)
+        sides = {"theirs": passes.run_theirs, "ours": passes.run_ours}
+        times = _race(
+            {side: functools.partial(run, pass_, *tensors) for side, run in sides.items()}
         )
-        theirs, ours = _race(*sides)
-        if ours.cost < MARGIN * theirs.cost:
-            name = passes.prepared(pass_, tensors[2] is not None).choice.name
-            won.append(f"{pass_}: {name.partition(':')[0]}")
+        if is_faster(times["ours"], times["theirs"]):
+            won.append(pass_)
             passes.theirs -= {pass_}
         else:
             passes.theirs |= {pass_}
@@ -75,6 +83,12 @@ def _contest(x: Tensor, w: Tensor, bias: Tensor | None, arguments: Arguments) ->
         won = _share_passes(passes, operands)
     if not won:
         return Verdict(shape, None, "no pass is faster")
+    # Each way to run the layer, with the passes that are ours in it.
+    ways: dict[str, tuple[Convolver, list[str]]] = {}
+    if fused := fuse(passes, list(operands), (x, w, bias), stated, arguments):
+        ways["fused"] = fused, list(operands)
+    if not fused or len(won) < len(operands):
+        ways["shared"] = repeater(x, w, bias, arguments), won
 
     def steps(convolve: Convolver) -> Callable[[], object]:
         def run() -> object:
@@ -83,12 +97,17 @@ def _contest(x: Tensor, w: Tensor, bias: Tensor | None, arguments: Arguments) ->
 
         return run
 
-    repeat = repeater(x, w, bias, arguments)
-    theirs, ours = _race(steps(functools.partial(pytorchs, a=arguments)), steps(repeat))
+    calls = {name: steps(convolve) for name, (convolve, _) in ways.items()}
+    timings = _race({"theirs": steps(functools.partial(pytorchs, a=arguments)), **calls})
+    theirs = timings.pop("theirs")
+    best = min(timings, key=lambda name: timings[name].cost)
+    ours, (convolve, taken) = timings[best], ways[best]
     times = theirs.cost / _STEPS, ours.cost / _STEPS
-    if ours.cost < MARGIN * theirs.cost:
-        return Verdict(shape, repeat, ", ".join(won), *times)
-    cause = "host time outweighs the gain" if ours.host > ours.device else "the gain is too small"
+    if is_faster(ours, theirs):
+        choices = (passes.prepared(p, operands[p][2] is not None).choice for p in taken)
+        names = (f"{p}: {c.name.partition(':')[0]}" for p, c in zip(taken, choices, strict=True))
+        return Verdict(shape, convolve, ", ".join(names), *times)
+    cause = "the host sets the pace" if ours.host > ours.device else "the gain is too small"
     return Verdict(shape, None, cause, *times)
 
 
@@ -98,8 +117,10 @@ def judge(x: Tensor, w: Tensor, bias: Tensor | None, arguments: Arguments) -> Ve
     # Autocast would cast our copy of x once for PyTorch's side, and not on every call.
     casting = torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda")
     uncached = torch.autocast("cuda", *casting, cache_enabled=False)
+    # A step wakes autograd's thread once, whatever its layers do, and that can take long.
+    here = torch.autograd.set_multithreading_enabled
     try:
-        with torch.cuda.device(x.device), as_host(), unhooked, uncached:
+        with torch.cuda.device(x.device), as_host(), unhooked, uncached, here(False):
             return _contest(x, w, bias, arguments)
     except (CudnnSelectError, torch.cuda.OutOfMemoryError) as error:
         return Verdict(tuple(x.shape), None, str(error).splitlines()[0])

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
 from ...bounded import Bounded
 from ...conv import LAYERS
-from ...errors import OutOfMemoryError
+from ...errors import InstallationError, OutOfMemoryError
 from ...prepared import Prepared
 from ...problem import ALIGNMENT, Shape
 from ...runtime.host import hosted
 
 Tensor = torch.Tensor
+NO_MEMORY = torch.cuda.OutOfMemoryError, OutOfMemoryError
 
 
 class Spec(NamedTuple):
@@ -55,6 +57,25 @@ def flags() -> tuple[bool, bool]:
     return tf32, cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _unwrapped(name: str) -> Callable[..., Any]:
+    """One of PyTorch's C functions, which take a tenth of the time of their public wrappers."""
+
+    def missing(*_: object) -> None:
+        raise InstallationError(f"PyTorch {torch.__version__} has no torch._C.{name}")
+
+    return getattr(torch._C, name, missing)
+
+
+current_stream = _unwrapped("_cuda_getCurrentRawStream")
+current_device = _unwrapped("_cuda_getDevice")
+reserve = _unwrapped("_cuda_cudaCachingAllocator_raw_alloc")
+free = _unwrapped("_cuda_cudaCachingAllocator_raw_delete")
+
+
 def _allocate(size: int) -> Tensor:
     try:
         return torch.empty(size, dtype=torch.uint8, device="cuda")
@@ -71,7 +92,7 @@ class Passes:
 
     def __init__(self, spec: Spec, dtype: torch.dtype, tf32: bool, deterministic: bool) -> None:
         self.spec, self.theirs = spec, frozenset[str]()
-        self._dtype, self._deterministic, self._format = dtype, deterministic, spec.memory_format
+        self.dtype, self._deterministic, self._format = dtype, deterministic, spec.memory_format
         self._conv = LAYERS[len(spec.stride), spec.transposed](
             stride=spec.stride,
             padding=spec.padding,
@@ -93,7 +114,7 @@ class Passes:
             spec, order = self.spec, "NHWC" if self.spec.channels_last else "NCHW"
             with as_host():
                 found = self._conv.prepare(
-                    pass_, spec.x_shape, spec.w_shape, self._dtype, bias=bias, memory_order=order
+                    pass_, spec.x_shape, spec.w_shape, self.dtype, bias=bias, memory_order=order
                 )
             if found.settled:
                 self._prepared[pass_, bias] = found
@@ -104,19 +125,19 @@ class Passes:
             return self.run_theirs(pass_, a, b, bias)
         try:
             return self.run_ours(pass_, a, b, bias)
-        except (torch.cuda.OutOfMemoryError, OutOfMemoryError):
+        except NO_MEMORY:
             if self._deterministic:
                 raise
         return self.run_theirs(pass_, a, b, bias)  # which looks for a plan that fits
 
     def run_ours(self, pass_: str, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
         device = a.device
-        if device.index != torch.cuda.current_device():
+        if device.index != current_device():
             with torch.cuda.device(device):
                 return self.run_ours(pass_, a, b, bias)
         prepared, a, b = self.prepared(pass_, bias is not None), self.dense(a), self.dense(b)
         out = torch.empty(
-            prepared.shape, dtype=self._dtype, device=device, memory_format=self._format
+            prepared.shape, dtype=self.dtype, device=device, memory_format=self._format
         )
         size = prepared.workspace
         workspace = torch.empty(size, dtype=torch.uint8, device=device) if size else None
@@ -127,7 +148,7 @@ class Passes:
             out.data_ptr(),
             bias=0 if bias is None else bias.data_ptr(),
             workspace=0 if workspace is None else workspace.data_ptr(),
-            stream=torch._C._cuda_getCurrentRawStream(device.index),  # a tenth of the public call
+            stream=current_stream(device.index),
         )
         return out
 
