@@ -41,7 +41,7 @@ class ScriptedBench:
         return None
 
     def predict(self, candidate, launch):
-        return candidate.on_a_slice and candidate.on_a_slice * 1e-6
+        return launch.run.on_a_slice and launch.run.on_a_slice * 1e-6
 
     def screen(self, launch, best):
         script = launch.run

@@ -104,7 +104,7 @@ class CudnnEngine:
 
     def plan_key(self, problem: Problem, builder: Builder, alpha: float, beta: float) -> str:
         bare = problem.replace(bias=False)
-        return repr((builder.hardware.name, version(), bare, self.name, alpha, beta))
+        return repr((builder.hardware.name, version(), bare, self.name, float(alpha), float(beta)))
 
     def prepare(self, problem: Problem, builder: Builder, alpha: float, beta: float) -> Launch:
         graph = graph_of(problem, builder, alpha, beta)

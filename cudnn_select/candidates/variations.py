@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from math import prod
 
 from ..errors import CudnnError, UnsupportedError
-from ..lowlevel import EngineConfig, KnobType
+from ..lowlevel import Engine, EngineConfig, KnobType
 from ..problem import Problem, ceil_div
 from .base import Builder, Candidate, trial_scalars
 from .engine import CudnnEngine, graph_of, is_compiled, objection
@@ -22,6 +23,7 @@ _FIRST_KNOBS = (
     KnobType.TILE_CGA_N,
 )
 _FEW_VALUES = 32
+_TILE = 128  # the usual side of a tile of the result
 
 
 def _knob_ranges(candidate: Candidate, problem: Problem, builder: Builder) -> dict[KnobType, range]:
@@ -57,22 +59,62 @@ def turned(
     return [wrap(chain, CudnnEngine(leaf.config.with_knob(knob, value))) for value in wanted]
 
 
-def unlisted(
-    chain: tuple[Rewrite, ...], problem: Problem, builder: Builder, *, compiled: bool
-) -> list[Candidate]:
-    """The compiled engines over their kernel configurations, or the others as they come."""
-    inner = innermost(chain, problem)
-    configs = []
-    for engine in graph_of(inner, builder, *trial_scalars(inner)).engines():
-        if objection(engine, inner, builder) or is_compiled(engine) != compiled:
-            continue
-        bare = EngineConfig(engine.index)
-        if not compiled:
-            configs.append(bare)
-        elif KnobType.KERNEL_CFG in engine.knobs:
-            values = engine.knobs[KnobType.KERNEL_CFG]
-            configs += [bare.with_knob(KnobType.KERNEL_CFG, value) for value in values]
-    return [wrap(chain, CudnnEngine(config)) for config in configs]
+def _allowed(problem: Problem, builder: Builder) -> list[Engine]:
+    with contextlib.suppress(CudnnError, UnsupportedError):
+        engines = graph_of(problem, builder, *trial_scalars(problem)).engines()
+        return [engine for engine in engines if not objection(engine, problem, builder)]
+    return []
+
+
+def unlisted(chain: tuple[Rewrite, ...], problem: Problem, builder: Builder) -> list[Candidate]:
+    """Every precompiled engine that takes the chain's inner problem, with its default knobs."""
+    engines = _allowed(innermost(chain, problem), builder)
+    return [wrap(chain, CudnnEngine(EngineConfig(e.index))) for e in engines if not is_compiled(e)]
+
+
+def _kernel_configurations(engine: Engine) -> range:
+    values = engine.knobs.get(KnobType.KERNEL_CFG, range(0))
+    return values if is_compiled(engine) and len(values) > 1 else range(0)
+
+
+def has_configurations(candidate: Candidate, problem: Problem, builder: Builder) -> bool:
+    chain, leaf = unwrap(candidate)
+    assert isinstance(leaf, CudnnEngine)
+    return bool(_kernel_configurations(leaf.engine(innermost(chain, problem), builder)))
+
+
+def _filling_split(p: Problem, builder: Builder) -> int:
+    """The parts into which to cut a filter gradient's sums, so that its tiles fill the GPU."""
+    if p.written != "w" or p.itemsize < 4:  # compiled engines round each part to the tensors' dtype
+        return 1
+    _, *columns = p.shape("w")
+    tiles = p.groups * ceil_div(p.k // p.groups, _TILE) * ceil_div(prod(columns), _TILE)
+    return max(1, builder.hardware.processors // tiles)
+
+
+def configurations(
+    chain: tuple[Rewrite, ...], problem: Problem, builder: Builder
+) -> list[list[Candidate]]:
+    """For each compiled engine, the latest first, its kernel configurations."""
+    inner, found = innermost(chain, problem), []
+    for engine in reversed(_allowed(inner, builder)):
+        config, allowed = EngineConfig(engine.index), engine.knobs.get(KnobType.SPLIT_K_SLC, [1])
+        if (parts := min(_filling_split(inner, builder), allowed[-1])) > 1:
+            config = config.with_knob(KnobType.SPLIT_K_SLC, parts)
+        configs = (config.with_knob(KnobType.KERNEL_CFG, v) for v in _kernel_configurations(engine))
+        found.append([wrap(chain, CudnnEngine(each)) for each in configs])
+    return [each for each in found if each]
+
+
+def other_splits(candidate: Candidate) -> list[Candidate]:
+    """A configuration that cuts its sums into parts, with half and twice as many."""
+    chain, leaf = unwrap(candidate)
+    assert isinstance(leaf, CudnnEngine)
+    parts = dict(leaf.config.knobs).get(KnobType.SPLIT_K_SLC)
+    values = (parts // 2, 2 * parts) if parts else ()
+    return [
+        wrap(chain, CudnnEngine(leaf.config.with_knob(KnobType.SPLIT_K_SLC, v))) for v in values
+    ]
 
 
 def splits(problem: Problem) -> Iterator[Split]:

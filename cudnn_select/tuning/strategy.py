@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Iterable, Iterator
 
@@ -11,12 +10,11 @@ from ..candidates.base import Builder, Candidate
 from ..candidates.engine import CudnnEngine
 from ..candidates.recipe import unwrap
 from ..candidates.registry import Family
-from ..errors import CudnnError, UnsupportedError
 from ..problem import Problem
 from ..text import format_time
 from .choice import Trial
-from .compilers import OUT_OF_TIME, compile_elsewhere
 from .search import Search
+from .sweep import Sweep
 
 _FIRST_LOOK = 3  # engines timed in each family before any family is searched further
 _FOLDS = 4, 8  # of each kind, for the default search and for the exhaustive one
@@ -58,9 +56,14 @@ class Strategy:
             self._try(self._affordable(family))
         self._split_hungry()
         if self.exhaustive:
-            self._go_beyond_the_list()
+            for chain in self._leading_chains():
+                self._try(variations.unlisted(chain, self.problem, self.builder))
         for leader in self._leaders(3 if self.exhaustive else 1):
             self._turn_knobs(leader)
+        if self.exhaustive:
+            chains = self._leading_chains()
+            listed = [each for each in self._to_compile if unwrap(each)[0] in chains]
+            Sweep(search, self.problem, self.builder).run(chains, listed)
         self._split_leader()
 
     def _try(self, candidates: Iterable[Candidate], most: float = math.inf) -> list[Trial]:
@@ -117,25 +120,11 @@ class Strategy:
             ]
             leader = self.search.candidates[min(timed, key=lambda trial: trial.cost).name]
 
-    def _go_beyond_the_list(self) -> None:
-        search, problem, builder = self.search, self.problem, self.builder
-        near = (
-            t for t in sorted(search.timed(), key=lambda t: t.cost) if t.cost < 1.3 * search.best
-        )
-        chains = list(dict.fromkeys(unwrap(search.candidates[t.name])[0] for t in near))
-        compiled: list[Candidate] = []
-        for chain in chains:
-            with contextlib.suppress(CudnnError, UnsupportedError):
-                self._try(variations.unlisted(chain, problem, builder, compiled=False))
-                compiled = compiled or variations.unlisted(chain, problem, builder, compiled=True)
-        listed = [c for c in self._to_compile if unwrap(c)[0] in chains]
-        compiled = [c for c in dict.fromkeys(listed + compiled) if c.name not in search.trials]
-        for candidate, failure in compile_elsewhere(compiled, problem, builder, 0.7 * search.left):
-            if failure:
-                search.cut_short |= failure in OUT_OF_TIME
-                search.skip(candidate.name, failure)
-            else:
-                self._try([candidate])
+    def _leading_chains(self) -> list[registry.Chain]:
+        search = self.search
+        ordered = sorted(search.timed(), key=lambda trial: trial.cost)
+        near = (trial for trial in ordered if trial.cost < 1.3 * search.best)
+        return list(dict.fromkeys(unwrap(search.candidates[trial.name])[0] for trial in near))
 
     def _split(self, candidate: Candidate, limit: int) -> None:
         if self.search.goes_on():

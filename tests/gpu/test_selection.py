@@ -172,7 +172,7 @@ def test_an_exhaustive_search_compiles_engines_and_serves_later_requests(tmp_pat
     conv = layer_for(case.p, algo="exhaustive", cache=Cache(tmp_path), time_budget=3)
     choice = case.check(conv)
     compiled = [trial for trial in choice.ranking if "COMPILED" in trial.notes and trial.time]
-    assert compiled
+    assert len(compiled) > 8
     case.check(layer_for(case.p, algo=compiled[0].name))
     for algo in ("timed", "adaptive"):
         later = case.check(layer_for(case.p, algo=algo, cache=Cache(tmp_path)))

@@ -7,7 +7,7 @@ a node each, than on the convolution. Here each of those is only a launch.
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -94,8 +94,7 @@ class Fused:
                 try:
                     if not torch.is_grad_enabled():
                         return self.forward(x, w, bias)[0]
-                    y: Tensor = _Node.apply(x, w, bias, self)  # type: ignore[no-untyped-call]
-                    return y
+                    return _apply(x, w, bias, self)
                 except NO_MEMORY:
                     pass  # PyTorch looks for a plan that fits
         return pytorchs(x, w, bias, self._arguments)
@@ -188,6 +187,10 @@ class _Node(torch.autograd.Function):
         except NO_MEMORY:
             found = None
         return *(found or ctx.fused.pytorchs_backward(g, x, w, ctx.parameter, needed)), None
+
+
+# The C function itself: what `Function.apply` adds is for transforms, which never get here.
+_apply: Callable[..., Tensor] = super(torch.autograd.Function, _Node).apply
 
 
 def fuse(
