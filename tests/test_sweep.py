@@ -6,7 +6,11 @@ from test_search import Scripted, ScriptedBench
 from test_selection_offline import RESNET, chooser
 
 from cudnn_select.candidates import registry, variations
+from cudnn_select.candidates.base import trial_scalars
+from cudnn_select.candidates.engine import graph_of, ranked_engines
+from cudnn_select.candidates.recipe import innermost, unwrap
 from cudnn_select.candidates.rewrites.transpose import Transpose
+from cudnn_select.lowlevel import Plan
 from cudnn_select.tuning.compilers import OUT_OF_TIME
 from cudnn_select.tuning.ranking import Effort
 from cudnn_select.tuning.search import Search
@@ -68,6 +72,13 @@ def test_a_filter_gradient_is_cut_into_parts_unless_they_would_be_16_bit(dtype, 
     assert {each.get("SPLIT_K_SLC") for each in knobs} == parts
 
 
-def test_a_compiled_plan_is_found_whether_alpha_is_an_int_or_a_float():
-    leaf, builder = registry.parse(names(HALF)[0][0]), chooser(HALF).builder
-    assert leaf.plan_key(HALF, builder, 1, 0) == leaf.plan_key(HALF, builder, 1.0, 0.0)
+@pytest.mark.parametrize("rewrite", ["", "transpose/"])
+def test_a_plan_that_a_worker_made_is_not_compiled_again(rewrite):
+    """Without a driver nothing can be compiled, so a precompiled plan stands in."""
+    p = HALF.replace(channels_last=not rewrite)
+    builder, candidate = chooser(p).builder, registry.parse(rewrite + names(HALF)[1][0])
+    chain, leaf = unwrap(candidate)
+    inner = innermost(chain, p)
+    plan = Plan(graph_of(inner, builder, 1, 0), next(ranked_engines(inner, builder)).config)
+    builder.compiled[leaf.plan_key(inner, builder, *trial_scalars(inner))] = plan.to_json()
+    assert "COMPILED" in candidate.prepare(p, builder, *trial_scalars(p)).notes

@@ -104,7 +104,7 @@ class CudnnEngine:
 
     def plan_key(self, problem: Problem, builder: Builder, alpha: float, beta: float) -> str:
         bare = problem.replace(bias=False)
-        return repr((builder.hardware.name, version(), bare, self.name, float(alpha), float(beta)))
+        return repr((builder.hardware.name, version(), bare, self.name, alpha, beta))
 
     def prepare(self, problem: Problem, builder: Builder, alpha: float, beta: float) -> Launch:
         graph = graph_of(problem, builder, alpha, beta)
@@ -112,15 +112,20 @@ class CudnnEngine:
         reason = objection(engine, problem, builder)
         require(not reason, reason or "")
         if is_compiled(engine):
-            plan = self._compiled(graph, builder, self.plan_key(problem, builder, alpha, beta))
+            plan = self._compiled(graph, problem, builder, alpha, beta)
         else:
             plan = Plan(graph, self.config)
         notes = sorted(map(str, engine.numerical_notes)) + ["COMPILED"] * is_compiled(engine)
         launch = Launch(_runner(plan, problem.pass_), plan.workspace_size, tuple(notes))
         return with_bias(launch, problem, alpha)
 
-    def _compiled(self, graph: Graph, builder: Builder, key: str) -> Plan:
-        stored = builder.plans.load(key) if builder.plans else None
+    def _compiled(
+        self, graph: Graph, problem: Problem, builder: Builder, alpha: float, beta: float
+    ) -> Plan:
+        # A rewrite passes an unused scalar as an int, and its plans are on disk under that key.
+        file = self.plan_key(problem, builder, alpha, beta)
+        key = self.plan_key(problem, builder, float(alpha), float(beta))
+        stored = builder.plans.load(file) if builder.plans else None
         plan = None
         if text := stored or builder.compiled.get(key):
             with contextlib.suppress(CudnnError):
@@ -131,7 +136,7 @@ class CudnnEngine:
             with contextlib.suppress(CudnnError):  # not every engine can be written out
                 builder.compiled[key] = plan.to_json()
         if builder.plans and not stored and key in builder.compiled:
-            builder.plans.save(key, builder.compiled[key])
+            builder.plans.save(file, builder.compiled[key])
         return plan
 
 

@@ -52,6 +52,15 @@ def test_sliding(pass_, data):
     Case(p).check(pinned(p, tile.name))
 
 
+@pytest.mark.parametrize("pass_", PASSES)
+def test_sliding_over_many_bands_repeats_its_bits(cp, pass_):
+    shape = {"c": 48, "k": 48, "groups": 48, "size": (37, 150), "kernel": 5, "pad": 2}
+    case = Case(plain(pass_, **shape, dtype="float16", channels_last=True))
+    conv = pinned(case.p, "sliding10x7v2c48", deterministic=True)
+    case.check(conv)
+    assert len({case.run(conv).get().tobytes() for _ in range(5)}) == 1
+
+
 @pytest.mark.parametrize("pass_", ["forward", "backward_data"])
 @pytest.mark.parametrize("name", ["fold2x2", "transpose"])
 def test_a_rewrite_applies_alpha_before_a_float16_sum_can_overflow(cp, pass_, name):
