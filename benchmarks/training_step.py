@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import enum
+import gc
 import statistics
 import time
 from collections.abc import Callable
@@ -71,6 +72,7 @@ def stepper(model: nn.Module, x: torch.Tensor, labels: torch.Tensor, way: Way) -
     if way is not Way.GRAPH:
         return step
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()  # type: ignore[no-untyped-call]
+    gc.collect()  # an earlier step's autograd nodes would tie the capture to the default stream
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         step()

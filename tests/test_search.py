@@ -1,5 +1,7 @@
 """The search's logic, with a scripted timer in place of a GPU."""
 
+import gc
+import weakref
 from dataclasses import dataclass
 
 import pytest
@@ -163,3 +165,16 @@ def test_adaptive_tuning_waits_for_recurrence_and_keeps_to_its_share():
             pacer.settle(granted, 1.2 * granted)
             now, spent = now + 1.2 * granted, spent + 1.2 * granted
     assert spent == pytest.approx(SHARE * now, rel=0.03)
+
+
+def test_a_dropped_candidate_keeps_nothing_of_the_callers_alive():
+    def caller():
+        array = Scripted("the caller's", 0)
+        search(Scripted("good", 5), Scripted("bad", 5, raises=UnsupportedError))
+        return weakref.ref(array)
+
+    gc.disable()
+    try:
+        assert caller()() is None
+    finally:
+        gc.enable()

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from ..candidates.base import Candidate, Launch
@@ -35,6 +33,28 @@ class Bench(Protocol):
     def time(self, launch: Launch, expected: Timing) -> Run: ...
 
     def fault(self, launch: Launch) -> str | None: ...
+
+
+@dataclass
+class _Dropping:
+    """Drops a candidate that raises within the block.
+
+    As a generator this would, on Python 3.12, tie the error and all our callers' frames into a
+    cycle, and so keep their arrays alive.
+    """
+
+    search: Search
+    name: str
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if not isinstance(error, OutOfMemoryError | UnsupportedError | CudnnError):
+            return False
+        self.search.short_of_memory |= isinstance(error, OutOfMemoryError)
+        self.search.skip(self.name, str(error))
+        return True
 
 
 class Search:
@@ -76,21 +96,11 @@ class Search:
         name = candidate.name
         if name not in self.trials:
             self.trials[name], self.candidates[name] = Trial(name), candidate
-            with self._dropping(name):
+            with _Dropping(self, name):
                 self._launches[name] = launch = self.bench.prepare(candidate)
                 self.trials[name] = Trial(name, launch.workspace, notes=launch.notes)
                 self._admit(candidate, launch)
         return self.trials[name]
-
-    @contextlib.contextmanager
-    def _dropping(self, name: str) -> Iterator[None]:
-        try:
-            yield
-        except OutOfMemoryError as error:
-            self.short_of_memory = True
-            self.skip(name, str(error))
-        except (UnsupportedError, CudnnError) as error:
-            self.skip(name, str(error))
 
     def _admit(self, candidate: Candidate, launch: Launch) -> None:
         name, limit, best = candidate.name, self.effort.workspace_limit, self.best
@@ -125,7 +135,7 @@ class Search:
             if self._postponed[name] > self.best or not self.goes_on():
                 return
             del self._postponed[name]
-            with self._dropping(name):
+            with _Dropping(self, name):
                 self._screen(name)
 
     def _final(self) -> list[str]:
@@ -144,7 +154,7 @@ class Search:
 
     def _passes(self, name: str) -> bool:
         if not self.trials[name].checked:
-            with self._dropping(name):
+            with _Dropping(self, name):
                 if fault := self.bench.fault(self._launches[name]):
                     self.skip(name, fault)
                 else:

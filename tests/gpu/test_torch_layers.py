@@ -1,6 +1,8 @@
 """Converted layers that are made to run our passes, whatever the timing says."""
 
 import copy
+import gc
+import weakref
 
 import pytest
 from test_torch import assert_near, nn, ours, random, torch
@@ -137,6 +139,20 @@ def test_a_layer_that_lost_still_measures_other_inputs(layers, x, monkeypatch):
     assert not is_fused(forward(layers[0], x))
     assert is_fused(forward(layers[0], x[:1]))
     for layer in layers:
-        prune.l1_unstructured(layer, "weight", 0.5)
+        prune.custom_from_mask(layer, "weight", layer.weight > 0)
     assert_all_near([step(layer, x) for layer in layers])
     assert is_fused(forward(ours.accelerate(layers[0]), x))
+
+
+def test_measuring_leaves_no_activation_for_the_garbage_collector():
+    def first_step(channels):
+        activation = random(2, channels, 12, 12, dtype=torch.float32) * 2
+        step(pair(nn.Conv2d(channels, 8, 3))[0], activation)
+        return weakref.ref(activation)
+
+    first_step(3)  # PyTorch's own lazy imports may hold on to frames
+    gc.disable()
+    try:
+        assert first_step(5)() is None
+    finally:
+        gc.enable()
