@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from cudnn_select.lowlevel import backend_enums, cublas, driver, enums, library_path
+from cudnn_select.lowlevel import backend_enums, cublas, driver, enums, library_path, version
 from cudnn_select.lowlevel.library import cudnn, ffi, locate
 
 FOLDER = Path(enums.__file__).with_name("declarations")
@@ -38,7 +38,14 @@ def complaints(code):
     folders = [path.parents[1] / "include" for path in (library_path(), locate("cublas"))]
     if not shutil.which("gcc") or not (folders[0] / "cudnn.h").exists():
         pytest.skip("needs gcc and cuDNN's headers")
+    # CUDA 12's wheels have a folder each.
+    folders += sorted(library_path().parents[2].glob("*/include"), reverse=True)
     headers = "".join(f"#include <{name}.h>\n" for name in ("stddef", "cudnn", "cublas_v2", "cuda"))
+    # The driver keeps the earlier forms of its calls, but the header hides them behind a macro.
+    cuda = next(folder / "cuda.h" for folder in folders if (folder / "cuda.h").exists())
+    headers += "".join(
+        re.findall(r"CUresult CUDAAPI cuStreamGetCaptureInfo_v2\(.*;\n", cuda.read_text())
+    )
     command = ["gcc", "-fsyntax-only", "-w", *(f"-I{folder}" for folder in folders), "-xc", "-"]
     return subprocess.run(command, input=headers + code, text=True, capture_output=True).stderr
 
@@ -55,6 +62,13 @@ def test_enum_values():
         for kind, pattern in C_NAMES.items()
         for member in kind
     ]
+    if version() < 91900:  # earlier releases have fewer knobs and notes
+        known = "".join(map(Path.read_text, library_path().parents[1].glob("include/*.h")))
+        pairs = [
+            pair
+            for pair in pairs
+            if not re.search("_KNOB_TYPE_|_NOTE_", pair[0]) or pair[0] in known
+        ]
     assert not complaints(
         equalities([*pairs, *cublas.CONSTANTS.items(), *driver.CONSTANTS.items()])
     )

@@ -1,15 +1,19 @@
 """What a user sees when something is missing or broken. Each case needs a process of its own."""
 
+import functools
 import os
+import re
 import shutil
 import subprocess
 import sys
 import textwrap
+from importlib import metadata
 from pathlib import Path
 
 import pytest
+from command import run
 
-from cudnn_select.lowlevel import library_path
+from cudnn_select.lowlevel import installation, library_path
 
 ROOT = Path(__file__).parents[1]
 USE = """
@@ -92,7 +96,60 @@ def test_a_broken_cudnn_raises_and_does_not_abort(tmp_path, part, damage):
     said = python(load, LOAD)
     assert said.startswith("InstallationError")
     assert broken in said
-    assert "--force-reinstall" in said
+    assert re.search(r"--force-reinstall --no-deps nvidia-cudnn-cu1\d==9\.", said)
+
+
+@pytest.fixture
+def installed(tmp_path, monkeypatch):
+    """Makes these the only distributions that pip's records name."""
+
+    def install(**versions):
+        for name, text in versions.items():
+            version, _, needs = text.partition(" ")
+            (folder := tmp_path / f"{name}-{version}.dist-info").mkdir()
+            record = f"Name: {name}\nVersion: {version}\n" + f"Requires-Dist: {needs}\n" * bool(
+                needs
+            )
+            (folder / "METADATA").write_text(record)
+        discover = functools.partial(metadata.Distribution.discover, path=[str(tmp_path)])
+        monkeypatch.setattr(metadata.Distribution, "discover", discover)
+
+    return install
+
+
+def test_the_repair_keeps_the_cudnn_that_pytorch_brought(installed):
+    installed(nvidia_cudnn_cu12="9.10.2.21")
+    assert installation.remedy("").endswith("--no-deps nvidia-cudnn-cu12==9.10.2.21`.")
+
+
+@pytest.mark.parametrize(
+    ("others", "kept"),
+    [
+        ({"torch": "2.9.1 nvidia-cudnn-cu12==9.10.2.21; os_name == 'posix'"}, "cu12==9.10.2.21"),
+        ({"cupy_cuda12x": "14.2.0"}, "cu12==9.10.2.21"),
+        ({}, "cu13==9.29.0.40"),
+    ],
+)
+def test_two_cudnn_wheels_are_named_with_the_one_to_keep(installed, others, kept):
+    installed(nvidia_cudnn_cu12="9.10.2.21", nvidia_cudnn_cu13="9.29.0.40", **others)
+    status, out, _ = run("info")
+    assert status == 3
+    for said in (out, installation.remedy("")):
+        assert "nvidia-cudnn-cu12 and nvidia-cudnn-cu13 are installed over each other" in said
+        assert f"pip install 'nvidia-cudnn-{kept}'" in said
+
+
+def test_a_cudnn_that_is_too_old_is_named(installed, monkeypatch):
+    installed(nvidia_cudnn_cu12="8.9.2.26")
+    assert installation.remedy("").startswith("cuDNN 8.9.2 is too old")
+    monkeypatch.setattr(installation, "OLDEST_CUDNN", 999900)
+    assert re.search(r"PROBLEM: cuDNN 9\.\S+ is too old", run("info").out)
+
+
+def test_a_gpu_that_cudnn_has_dropped_is_named():
+    assert "has dropped the Tesla V100" in installation.dropped_gpu("Tesla V100", 70, 91100)
+    assert installation.dropped_gpu("Tesla V100", 70, 91002) is None
+    assert installation.dropped_gpu("Tesla T4", 75, 92900) is None
 
 
 def test_exit_is_clean_with_native_objects_alive():

@@ -39,23 +39,25 @@ def names(problem, chain=()):
     return [[candidate.name for candidate in engine] for engine in found]
 
 
-def test_only_the_latest_engine_that_accepts_is_swept():
-    later, native, _ = names(HALF)
-    search, built = sweep(HALF, [()], lambda name: name not in later, 105)
-    assert built == native
+@pytest.mark.parametrize("refusing", [0, 1])
+def test_only_the_latest_engine_that_accepts_is_swept(refusing):
+    engines = names(HALF)  # how many there are depends on cuDNN's version
+    refused = {name for engine in engines[:refusing] for name in engine}
+    search, built = sweep(HALF, [()], lambda name: name not in refused, 105)
+    assert built == engines[refusing]
     assert not search.cut_short
 
 
 def test_an_engine_that_starts_far_behind_is_left():
-    later, native, _ = names(HALF)
-    search, built = sweep(HALF, [()], lambda name: name not in later, 150)
+    *later, native, _ = names(HALF)
+    search, built = sweep(HALF, [()], lambda name: all(name not in e for e in later), 150)
     assert built == native[:16]
     assert "too far behind" in search.trials[native[-1]].dropped
 
 
 def test_a_rewrite_on_the_latest_engine_goes_before_an_older_engine():
     p, chain = plain(**RESNET), (Transpose(),)
-    native, older = names(p, chain)[1], names(p)[-1]
+    native, older = names(p, chain)[-2], names(p)[-1]
     assert sweep(p, [(), chain], lambda name: name in native + older, 90)[1] == native
 
 

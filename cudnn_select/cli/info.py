@@ -14,7 +14,8 @@ from .. import __version__
 from ..errors import CudnnSelectError, InstallationError
 from ..exercise import Exercise, make_layer
 from ..lowlevel import DeviceProfile
-from ..lowlevel.library import INSTALL_HINT, cudnn, library_path, locate, version_text
+from ..lowlevel.installation import INSTALL_HINT, clash, too_old
+from ..lowlevel.library import cudnn, library_path, locate, version, version_text
 from ..runtime import memory
 from ..runtime.context import current_context
 from ..runtime.cuda import cupy
@@ -39,6 +40,8 @@ def _cupy() -> str:
 
 
 def _cudnn() -> str:
+    if fault := clash() or too_old(version()):
+        raise InstallationError(fault)
     built_for = _cuda_version(cudnn().cudnnGetCudartVersion())
     return f"{version_text()} for {built_for}, {library_path()}"
 

@@ -45,8 +45,9 @@ def relaxed_capture() -> Iterator[None]:
 def capture_of(stream: int) -> tuple[int, Any]:
     """The id of the capture that `stream` is in, and its graph."""
     status, number, graph = ffi.new("int *"), ffi.new("uint64_t *"), ffi.new("CUgraph *")
-    arguments = ffi.cast("CUstream", stream), status, number, graph, *[ffi.NULL] * 3
-    _call("cuStreamGetCaptureInfo_v3", *arguments)
+    # Later forms of this call need a newer driver than cuDNN does.
+    handle = ffi.cast("CUstream", stream)
+    _call("cuStreamGetCaptureInfo_v2", handle, status, number, graph, ffi.NULL, ffi.NULL)
     return int(number[0]), graph[0]
 
 

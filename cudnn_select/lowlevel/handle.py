@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ..errors import CudnnError, CudnnMemoryError, NoDeviceError
-from .library import call, ffi
+from .library import call, ffi, version_text
 from .native import Native, create, stream_address
 
 
@@ -24,6 +24,8 @@ class Handle(Native):
         try:
             super().__init__(*create("cudnnHandle_t", ""))
         except CudnnError as error:
+            if "ARCH_MISMATCH" in error.status:
+                raise NoDeviceError(f"cuDNN {version_text()} has dropped this GPU") from error
             if isinstance(error, CudnnMemoryError) or "NOT_INITIALIZED" not in error.status:
                 raise
             raise NoDeviceError(f"cuDNN found no usable GPU or driver: {error}") from error

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import CudnnError, CudnnMemoryError, InstallationError
+from .installation import INSTALL_HINT, dotted, remedy
 
 try:
     from ._ffi import ffi as _ffi
@@ -19,12 +20,6 @@ except ModuleNotFoundError as error:
 
 ffi: Any = _ffi
 
-INSTALL_HINT = (
-    "In a checkout of cudnn_select, run `pip install '.[cu13]'` (or '.[cu12]' for CUDA 12)."
-)
-_REPAIR_HINT = (
-    "Run `pip install --force-reinstall nvidia-cudnn-cu13` (or nvidia-cudnn-cu12 for CUDA 12)."
-)
 # libcudnn opens these on first use, and aborts the process if it cannot. Dependencies first.
 _PARTS = ("graph", "ops", "cnn", "engines_precompiled", "engines_runtime_compiled", "heuristic")
 _kept_open: list[ctypes.CDLL] = []
@@ -39,7 +34,12 @@ def locate(name: str) -> Path:
         return Path(load_nvidia_dynamic_lib(name).abs_path)
     except (RuntimeError, OSError) as error:
         cause = str(error).strip().splitlines()[0].partition(": No such file")[0]
-        raise InstallationError(f"cannot load lib{name}: {cause}.\n{INSTALL_HINT}") from error
+        advice = remedy(INSTALL_HINT) if name == "cudnn" else INSTALL_HINT
+        raise InstallationError(f"cannot load lib{name}: {cause}.\n{advice}") from error
+
+
+def _broken(cause: str) -> InstallationError:
+    return InstallationError(f"cuDNN is broken: {cause}. {remedy('Install cuDNN again.')}")
 
 
 def _is_cut_short(path: Path) -> bool:
@@ -56,11 +56,11 @@ def _load_part(folder: Path, part: str) -> None:
     path = folder / f"libcudnn_{part}.so.9"
     beside = path.exists()
     if beside and _is_cut_short(path):
-        raise InstallationError(f"cuDNN is broken: {path} is cut short. {_REPAIR_HINT}")
+        raise _broken(f"{path} is cut short")
     try:
         _kept_open.append(ctypes.CDLL(str(path) if beside else path.name))
     except OSError as error:
-        raise InstallationError(f"cuDNN in {folder} is broken: {error}. {_REPAIR_HINT}") from error
+        raise _broken(f"in {folder}, {error}") from error
 
 
 @functools.cache
@@ -76,9 +76,7 @@ def cudnn() -> Any:
         _load_part(path.parent, part)
     lib = ffi.dlopen(str(path))
     if lib.cudnnGraphVersionCheck() or lib.cudnnOpsVersionCheck() or lib.cudnnCnnVersionCheck():
-        raise InstallationError(
-            f"the parts of cuDNN in {path.parent} come from different releases. {_REPAIR_HINT}"
-        )
+        raise _broken(f"its parts in {path.parent} come from different releases")
     return lib
 
 
@@ -88,8 +86,7 @@ def version() -> int:
 
 
 def version_text() -> str:
-    number = version()
-    return f"{number // 10000}.{number // 100 % 100}.{number % 100}"
+    return dotted(version())
 
 
 def library_path() -> Path:
@@ -107,7 +104,7 @@ def failure(function: str, status: int) -> CudnnError | InstallationError:
     cudnn().cudnnGetLastErrorString(message, len(message))
     name = status_name(status)
     if name.endswith(("SUBLIBRARY_LOADING_FAILED", "SUBLIBRARY_VERSION_MISMATCH")):
-        return InstallationError(f"cuDNN is broken: {function} failed with {name}. {_REPAIR_HINT}")
+        return _broken(f"{function} failed with {name}")
     kind = CudnnMemoryError if name.endswith("ALLOCATION_FAILED") else CudnnError
     return kind(function, name, " ".join(ffi.string(message).decode(errors="replace").split()))
 

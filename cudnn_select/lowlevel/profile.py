@@ -6,10 +6,21 @@ import json
 from importlib import resources
 from typing import Any
 
-from ..errors import ArgumentError
+from ..errors import ArgumentError, CudnnError, InstallationError
 from .backend import Descriptor
 from .backend_enums import Attr, Kind
 from .handle import Handle
+from .installation import too_old
+from .library import version
+
+
+def _blank() -> Descriptor:
+    try:
+        return Descriptor(Kind.DEVICEPROP)
+    except CudnnError:
+        if reason := too_old(version()):
+            raise InstallationError(f"there are no device profiles: {reason}") from None
+        raise
 
 
 class DeviceProfile:
@@ -26,7 +37,7 @@ class DeviceProfile:
             raise ArgumentError(
                 "a device profile is a JSON object with a deviceName, as `to_json` writes it"
             ) from None
-        self.descriptor = Descriptor(Kind.DEVICEPROP)
+        self.descriptor = _blank()
         self.descriptor.set_text(Attr.DEVICEPROP_JSON_REPRESENTATION, text).finalize()
 
     @classmethod
@@ -35,7 +46,7 @@ class DeviceProfile:
 
         Later cuDNN releases demand the bus width, in bits, which earlier ones do not write.
         """
-        descriptor = Descriptor(Kind.DEVICEPROP).link(Attr.DEVICEPROP_HANDLE, handle).finalize()
+        descriptor = _blank().link(Attr.DEVICEPROP_HANDLE, handle).finalize()
         properties = json.loads(descriptor.get_text(Attr.DEVICEPROP_JSON_REPRESENTATION))
         if memory_bus_width is not None:
             properties["memoryBusWidth"] = memory_bus_width

@@ -7,9 +7,11 @@ import threading
 from functools import cached_property
 from typing import Any
 
-from ..lowlevel import Handle
+from ..errors import InstallationError
+from ..lowlevel import Handle, version
 from ..lowlevel.cublas import BlasHandle
 from ..lowlevel.driver import relaxed_capture
+from ..lowlevel.installation import dropped_gpu
 from . import once
 from .cuda import cupy
 from .hardware import hardware_of
@@ -25,6 +27,8 @@ class Context:
     def __init__(self, device: int) -> None:
         self.device = device
         self.hardware = hardware_of(device)
+        if reason := dropped_gpu(self.hardware.name, self.hardware.capability, version()):
+            raise InstallationError(reason)
         self.handle = Handle()
         self.handle_pointer = self.handle.pointer
         self.stream = 0

@@ -6,7 +6,7 @@ import os
 from typing import Any
 
 from ..errors import InstallationError, NoDeviceError
-from ..lowlevel.library import INSTALL_HINT
+from ..lowlevel.installation import INSTALL_HINT
 
 _FORKED = (
     "CUDA cannot be used in a process that was forked after its parent used the GPU; "

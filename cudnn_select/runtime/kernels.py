@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InstallationError, OutOfMemoryError
-from ..lowlevel.library import INSTALL_HINT
+from ..lowlevel.installation import INSTALL_HINT
 from . import once
 from .cuda import cupy
 

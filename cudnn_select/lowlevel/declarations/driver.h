@@ -4,7 +4,6 @@ typedef struct CUstream_st *CUstream;
 typedef struct CUgraph_st *CUgraph;
 typedef struct CUgraphNode_st *CUgraphNode;
 typedef struct CUuserObject_st *CUuserObject;
-typedef struct CUgraphEdgeData_st CUgraphEdgeData;
 typedef void (*CUhostFn)(void *);
 
 typedef int CUresult;
@@ -13,8 +12,8 @@ typedef int CUstreamCaptureMode;
 
 CUresult cuGetErrorName(CUresult, const char **);
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *);
-CUresult cuStreamGetCaptureInfo_v3(CUstream, CUstreamCaptureStatus *, uint64_t *id, CUgraph *,
-    const CUgraphNode **, const CUgraphEdgeData **, size_t *);
+CUresult cuStreamGetCaptureInfo_v2(CUstream, CUstreamCaptureStatus *, uint64_t *id, CUgraph *,
+    const CUgraphNode **, size_t *);
 CUresult cuUserObjectCreate(CUuserObject *, void *data, CUhostFn destroy, unsigned references,
     unsigned flags);
 CUresult cuGraphRetainUserObject(CUgraph, CUuserObject, unsigned references, unsigned flags);
