@@ -14,11 +14,11 @@ from typing import Annotated
 import typer
 
 from cudnn_select import Cache
+from cudnn_select.cli.exercise import Exercise, make_layer
 from cudnn_select.cli.output import require_writable
 from cudnn_select.cli.plot import new_figure
-from cudnn_select.exercise import Exercise, make_layer
 from cudnn_select.runtime.context import current_context
-from cudnn_select.tuning import timer
+from cudnn_select.tuning.search import timer
 from cudnn_select.workloads.fields import parse_layer
 
 #: Each curve's label, and the `algo` behind it. "gemm" is one plain cuBLAS call.

@@ -17,7 +17,7 @@ from cudnn_select.cli.trace import write_trace
 from cudnn_select.runtime.arrays import numpy_dtype
 from cudnn_select.runtime.context import current_context
 from cudnn_select.text import format_time
-from cudnn_select.tuning import timer
+from cudnn_select.tuning.search import timer
 
 DEPTH = 5
 Positive = Annotated[int, typer.Argument(min=1)]

@@ -8,10 +8,13 @@ import statistics
 import cupy
 
 from cudnn_select.candidates import registry
-from cudnn_select.candidates.recipe import Copy, unwrap
+from cudnn_select.candidates.rewrites.recipe import Copy
+from cudnn_select.program.executable import Executable
+from cudnn_select.program.steps import Kernel, Program
 from cudnn_select.runtime import memory
 from cudnn_select.runtime.context import current_context
-from cudnn_select.tuning import scratch, timer
+from cudnn_select.tuning.checking import scratch
+from cudnn_select.tuning.search import timer
 from cudnn_select.workloads import load
 
 CASES = {
@@ -37,9 +40,10 @@ def seconds_beside_a_copy(step: Copy, plain: int, folded: int) -> tuple[float, f
     source, target = (memory.allocate(size, "a copy") for _ in range(2))
     scratch.fill(source.ptr, "float16", size // 2, 0, 1)
     # Subsampling reads at most every other row.
-    moved = (folded + (plain if step.last else min(plain, 2 * folded))) // 2
+    moved = (folded + (plain if step.epilogue is None else min(plain, 2 * folded))) // 2
+    kernel = Executable(Program((Kernel(step.kernel()),)), current_context())
     calls = {
-        "kernel": functools.partial(step.kernel.bind(), stream, source.ptr, 0, target.ptr, 0),
+        "kernel": functools.partial(kernel.launch, stream, (source.ptr, 0, target.ptr, 0, 0)),
         "copy": functools.partial(target.copy_from_device_async, source, moved),
     }
     runs = timer.compare(calls, 3)
@@ -54,24 +58,26 @@ def main() -> None:
         )
         shares = []
         for layer in (layer for layer in layers if layer.name in CASES):
-            (rewrite,), _ = unwrap(registry.parse(f"{CASES[layer.name]}/gemm"))
+            (rewrite,), _ = registry.parse(f"{CASES[layer.name]}/gemm")
             for problem in (layer.problem("forward"), layer.problem("backward_data")):
                 recipe = rewrite.apply(problem)
                 for step in (step for step in recipe.steps if isinstance(step, Copy)):
                     outer, inner = (
-                        (step.target, step.source) if step.last else (step.source, step.target)
+                        (step.target, step.source)
+                        if step.epilogue is None
+                        else (step.source, step.target)
                     )
-                    plain = problem.nbytes("x" if outer.buffer == "x" else "y")
-                    if outer.buffer == "w" or plain < SMALLEST:
+                    plain = problem.nbytes("x" if outer.tensor == "x" else "y")
+                    if outer.tensor == "w" or plain < SMALLEST:
                         continue
                     ours, copy = seconds_beside_a_copy(
-                        step, plain, recipe.temporaries[inner.buffer]
+                        step, plain, recipe.temporaries[inner.tensor]
                     )
                     shares.append(copy / ours)
-                    kernel = f"{step.kernel.source.path.stem}.{step.kernel.name}"
+                    kernel = f"{step.kernel().source.path.stem}.{step.kernel().name}"
                     print(
-                        f"{dtype} {layout} {layer.name:16}{rewrite.name:10}{outer.buffer} "
-                        f"{kernel:14}v{step.kernel.source.macros[0][1]} {plain / 1e6:6.1f} MB "
+                        f"{dtype} {layout} {layer.name:16}{rewrite.name:10}{outer.tensor} "
+                        f"{kernel:14}v{step.kernel().source.macros[0][1]} {plain / 1e6:6.1f} MB "
                         f"{ours * 1e6:7.1f} us, copy {copy * 1e6:7.1f} us: {copy / ours:4.0%}"
                     )
         print(

@@ -14,10 +14,10 @@ import numpy as np
 import typer
 
 from cudnn_select import Cache, Conv2d
+from cudnn_select.dtypes import tolerance
 from cudnn_select.runtime.context import current_context
 from cudnn_select.text import aligned, format_time
-from cudnn_select.tuning import timer
-from cudnn_select.tuning.check import tolerance
+from cudnn_select.tuning.search import timer
 
 
 def main(allow_tf32: Annotated[bool, typer.Option(help="Let float32 use TF32.")] = False) -> None:

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch.utils.dlpack import from_dlpack
 
+from cudnn_select.cli.exercise import Exercise
 from cudnn_select.errors import UnsupportedError
-from cudnn_select.exercise import Exercise
 from cudnn_select.problem import Problem, dense_strides
-from cudnn_select.tuning import timer
+from cudnn_select.tuning.search import timer
 
 
 def configure(allow_tf32: bool) -> None:

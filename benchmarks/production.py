@@ -23,11 +23,11 @@ import numpy as np
 import typer
 
 from cudnn_select import Cache, Conv2d
-from cudnn_select.exercise import Exercise, make_layer, prepare
+from cudnn_select.cli.exercise import Exercise, make_layer, prepare
+from cudnn_select.dtypes import tolerance
 from cudnn_select.runtime import memory
 from cudnn_select.text import format_size
-from cudnn_select.tuning import timer
-from cudnn_select.tuning.check import tolerance
+from cudnn_select.tuning.search import timer
 from cudnn_select.workloads import load
 from cudnn_select.workloads.layer import Layer
 
@@ -48,7 +48,7 @@ def in_new_process(*arguments: object) -> Any:
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
 
 
-def device_time(call: timer.Call) -> float:
+def device_time(call: timer.Work) -> float:
     return timer.median(timer.compare({0: call})[0]).device
 
 

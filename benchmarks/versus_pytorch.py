@@ -18,12 +18,12 @@ import torch
 import typer
 
 from cudnn_select import Cache, CudnnSelectError
-from cudnn_select.exercise import Exercise, make_layer
+from cudnn_select.cli.exercise import Exercise, make_layer
+from cudnn_select.dtypes import tolerance
 from cudnn_select.lowlevel.library import version_text
 from cudnn_select.policy import Policy
 from cudnn_select.problem import Pass
-from cudnn_select.tuning import timer
-from cudnn_select.tuning.check import tolerance
+from cudnn_select.tuning.search import timer
 from cudnn_select.workloads import load
 from cudnn_select.workloads.layer import Layer
 

@@ -6,20 +6,21 @@ import threading
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from . import dispatch
-from .binding import NAMES, Binding, bind, bind_bias_gradient
-from .calls import Call, Request
+from .calls import dispatch
+from .calls.binding import Binding, bind, bind_bias_gradient
+from .calls.prepared import Prepared
+from .calls.routes import Request, Route
 from .errors import ArgumentError, ArgumentTypeError
 from .geometry import LAYOUTS, Geometry, PaddingArgument, PerAxis, one_of
 from .lowlevel.native import dtype_name
 from .policy import Policy, parse_size
-from .prepared import Prepared
 from .problem import Shape, as_pass
+from .program.epilogue import Epilogue
 from .runtime.arrays import Array
 from .tuning.algo import AlgoArgument
 from .tuning.cache import Cache
 from .tuning.choice import Choice
-from .tuning.selector import Selector
+from .tuning.modes import Tuner
 
 
 class Conv:
@@ -96,21 +97,13 @@ class Conv:
         )
         limit = parse_size(workspace_limit)
         policy = Policy(limit, allow_tf32, deterministic, strict_nan, time_budget)
-        self._selector = Selector(algo, policy, cache)
+        self._tuner = Tuner(algo, policy, cache)
         self._token, self._last = object(), threading.local()
-        g = self._geometry
-        self._arguments: dict[str, Any] = {
-            **{
-                name: getattr(g, name)
-                for name in ("stride", "padding", "output_padding", "dilation")
-            },
-            **{"groups": g.groups, "mode": mode, "layout": layout},
-            **{
-                "algo": algo if isinstance(algo, str) else dict(algo),
-                **vars(policy),
-                "cache": cache,
-            },
-        }
+        names = "stride", "padding", "output_padding", "dilation", "groups"
+        self._arguments: dict[str, Any] = {name: getattr(self._geometry, name) for name in names}
+        self._arguments |= {"mode": mode, "layout": layout}
+        self._arguments["algo"] = algo if isinstance(algo, str) else dict(algo)
+        self._arguments |= vars(policy) | {"cache": cache}
 
     def forward(
         self,
@@ -185,14 +178,8 @@ class Conv:
             raise ArgumentError("bias is True or False here, and only the forward pass has one")
         alpha, beta = dispatch.scalar(alpha, "alpha"), dispatch.scalar(beta, "beta")
         order = one_of(memory_order or geometry.layout, "memory_order", LAYOUTS)
-        problem = geometry.problem(
-            *(pass_, x_shape, w_shape, dtype_name(dtype)),
-            channels_last=order == "NHWC",
-            bias=bias,
-            scaled=alpha != 1,
-            accumulates=beta != 0,
-        )
-        return Prepared(Binding(geometry, self._selector, pass_, problem, alpha, beta))
+        rest = dtype_name(dtype), order == "NHWC", Epilogue.of(alpha, beta, bias)
+        return Prepared(Binding.of(geometry, self._tuner, pass_, (x_shape, w_shape), *rest))
 
     def choice(self, pass_: str = "forward") -> Choice:
         """What this thread's last call of a pass ran, and what lost to it."""
@@ -212,14 +199,11 @@ class Conv:
     def __setstate__(self, arguments: dict[str, Any]) -> None:
         Conv.__init__(self, **arguments)
 
-    def _names(self, pass_: str) -> tuple[str, str]:
-        return NAMES[pass_]
-
-    def _resolve(self, request: Request, calls: int) -> Call:
+    def _resolve(self, request: Request, calls: int) -> Route:
         if request.pass_ == "backward_bias":
             return bind_bias_gradient(self._geometry, request)
-        binding = bind(self._geometry, self._selector, as_pass(request.pass_), request)
-        return binding.call(binding.select(calls))
+        binding = bind(self._geometry, self._tuner, as_pass(request.pass_), request)
+        return binding.route(binding.choose(calls))
 
 
 class Conv1d(Conv):

@@ -29,6 +29,10 @@ class UnsupportedError(CudnnSelectError, RuntimeError):
     """A candidate, or every candidate, cannot run a problem under the policy."""
 
 
+class WrongResultError(UnsupportedError):
+    """A candidate could run a problem, but its results cannot be trusted."""
+
+
 class OutOfMemoryError(CudnnSelectError, MemoryError):
     """The GPU has too little free memory."""
 
@@ -56,7 +60,12 @@ class CudnnMemoryError(CudnnError, OutOfMemoryError):
 
 
 class CudnnSelectWarning(RuntimeWarning):
-    """Something went wrong that costs speed and leaves results right."""
+    """Something went wrong that costs speed, or that costs precision if it says so."""
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise UnsupportedError(reason)
 
 
 _warned: set[str] = set()

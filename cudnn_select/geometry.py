@@ -188,7 +188,15 @@ class Geometry:
             )
         return Problem(
             ADJOINT[pass_] if self.transposed else pass_,
-            *(n, c, k, sizes, tuple(kernel), self.stride, padding, self.dilation, self.groups),
+            n,
+            c,
+            k,
+            sizes,
+            tuple(kernel),
+            self.stride,
+            padding,
+            self.dilation,
+            self.groups,
             dtype=dtype,
             mirrored=self.mirrored,
             **rest,

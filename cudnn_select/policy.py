@@ -9,7 +9,12 @@ from numbers import Integral, Real
 
 import numpy as np
 
-from .errors import ArgumentError, ArgumentTypeError
+from .dtypes import DTYPES
+from .errors import ArgumentError, ArgumentTypeError, UnsupportedError, require
+from .text import format_size
+
+#: Values of an environment variable that switch something off.
+OFF = ("", "0", "off", "none", "false", "no")
 
 _UNITS = {"": 1, "B": 1}
 _UNITS |= {f"{prefix}B": 1000**power for power, prefix in enumerate("KMGT", 1)}
@@ -57,10 +62,23 @@ class Policy:
     def fits(self, workspace: int) -> bool:
         return self.workspace_limit is None or workspace <= self.workspace_limit
 
+    def require_fit(self, workspace: int) -> None:
+        if not self.fits(workspace):
+            raise UnsupportedError(
+                f"it needs {format_size(workspace)} of workspace, more than the limit of "
+                f"{format_size(self.workspace_limit)}"
+            )
+
+    def require_lax_nan(self) -> None:
+        require(not self.strict_nan, "it spreads Inf and NaN, and strict_nan is True")
+
     def within(self, room: int) -> Policy:
         """This policy with at most `room` bytes of workspace."""
         return replace(self, workspace_limit=room) if self.fits(room) else self
 
+    def uses_tf32(self, dtype: str) -> bool:
+        return self.allow_tf32 and DTYPES[dtype].has_tf32
+
     def numerics(self, dtype: str) -> tuple[bool, bool, bool]:
         """The rules that decide which candidates may run on `dtype`."""
-        return self.allow_tf32 and dtype == "float32", self.deterministic, self.strict_nan
+        return self.uses_tf32(dtype), self.deterministic, self.strict_nan

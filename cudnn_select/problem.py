@@ -8,6 +8,7 @@ from functools import cached_property
 from math import gcd, prod
 from typing import Any, Literal
 
+from .dtypes import DTYPES, Dtype
 from .errors import ArgumentError
 
 Pass = Literal["forward", "backward_data", "backward_filter"]
@@ -23,7 +24,6 @@ OPERANDS: dict[Pass, tuple[Role, Role, Role]] = {
     "backward_data": ("y", "w", "x"),
     "backward_filter": ("x", "y", "w"),
 }
-ITEMSIZE = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 #: Bytes to which the fast engines want every tensor aligned.
 ALIGNMENT = 16
 
@@ -46,6 +46,10 @@ def round_up(a: int, multiple: int) -> int:
 def crossed(values: Shape) -> str:
     """Write one number per axis as in ``3x3``."""
     return "x".join(map(str, values))
+
+
+def in_3d(values: Shape, fill: int = 1) -> Shape:
+    return (fill,) * (3 - len(values)) + values
 
 
 def dense_strides(shape: Shape, channels_last: bool) -> Shape:
@@ -83,6 +87,7 @@ class Problem:
     scaled: bool = False  # alpha is not 1
     accumulates: bool = False  # beta is not 0
     alignment: int = ALIGNMENT
+    wide: bool = False  # a partial filter gradient, which is written unrounded
 
     def replace(self, **changes: Any) -> Problem:
         return dataclasses.replace(self, **changes)
@@ -92,8 +97,15 @@ class Problem:
         return len(self.size)
 
     @property
+    def number(self) -> Dtype:
+        return DTYPES[self.dtype]
+
+    @property
     def itemsize(self) -> int:
-        return ITEMSIZE[self.dtype]
+        return DTYPES[self.dtype].itemsize
+
+    def dtype_of(self, role: Role) -> str:
+        return self.number.sums if self.wide and role == "w" else self.dtype
 
     @property
     def written(self) -> Role:
@@ -131,7 +143,7 @@ class Problem:
         return prod(self.shape(role))
 
     def nbytes(self, role: Role) -> int:
-        return self.elements(role) * self.itemsize
+        return self.elements(role) * DTYPES[self.dtype_of(role)].itemsize
 
     @property
     def traffic(self) -> int:

@@ -15,7 +15,7 @@ settings.register_profile(
 # Shrinking a failure compiles and searches again for every step.
 settings.register_profile("no-shrinking", settings.get_profile("seeded"), phases=[Phase.generate])
 settings.load_profile("seeded")
-pytest.register_assert_rewrite("reference", "host_kernels")
+pytest.register_assert_rewrite("reference", "host")
 os.environ["CUDNN_SELECT_CACHE"] = "off"  # tests leave the user's stored choices alone
 
 
@@ -23,6 +23,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--require-gpu", action="store_true", help="fail GPU tests, not skip them, without a GPU"
     )
+    parser.addoption("--problems", type=int, default=96, help="how many the random test runs")
     parser.addoption(
         "--no-pool", action="store_true", help="allocate each array apart, for compute-sanitizer"
     )
@@ -31,6 +32,21 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("--no-pool"):
         cupy().cuda.set_allocator(None)
+
+
+@pytest.fixture
+def cpu():
+    """The shipped path, on a machine without a GPU."""
+    from host import machine
+
+    with machine.running() as running:
+        yield running
+
+
+@pytest.fixture(autouse=True)
+def anywhere(request):
+    if request.node.get_closest_marker("anywhere") and missing_gpu():
+        request.getfixturevalue("cpu")
 
 
 def pytest_runtest_setup(item):

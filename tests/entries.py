@@ -3,8 +3,8 @@
 from on_gpu import plain
 
 from cudnn_select.tuning.choice import Trial
-from cudnn_select.tuning.entry import Key
 from cudnn_select.tuning.ranking import Effort, Ranking
+from cudnn_select.tuning.store.format1 import Key
 
 ANY = Effort(0)
 

@@ -1,5 +1,6 @@
 """Runs problems through the public layers and holds the results against the reference."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -8,15 +9,19 @@ import textwrap
 import numpy as np
 from reference import assert_close, blended, random_operands
 
+from cudnn_select import CudnnSelectError
 from cudnn_select.candidates import registry
-from cudnn_select.candidates.base import Builder, trial_scalars
-from cudnn_select.candidates.recipe import unwrap
+from cudnn_select.candidates.candidate import Builder, Candidate, innermost
+from cudnn_select.candidates.cudnn.engine import compiles, ranked_engines
+from cudnn_select.candidates.lowering import lower
 from cudnn_select.conv import LAYERS
+from cudnn_select.lowlevel import DeviceProfile
 from cudnn_select.policy import Policy
 from cudnn_select.problem import Problem
+from cudnn_select.program.epilogue import Epilogue
 from cudnn_select.runtime.context import current_context
 from cudnn_select.runtime.cuda import cupy
-from cudnn_select.tuning.bench import GpuBench
+from cudnn_select.runtime.hardware import Hardware
 
 
 def plain(pass_="forward", *, n=2, c=8, k=16, size=(9, 10), kernel=3, stride=1, pad=1, **rest):
@@ -50,7 +55,7 @@ class Case:
         # An ordinary layer has a bias only in its forward pass.
         self.p = p = problem.replace(bias=problem.bias and problem.pass_ == "forward")
         self.host = random_operands(p)
-        self.alpha, self.beta = trial_scalars(p)
+        self.alpha, self.beta, _ = Epilogue.trial(p)
         self.a, self.b, self.bias, self.old = map(self.upload, self.host)
         self.expected = self.outward(blended(p, *self.host, self.alpha, self.beta))
 
@@ -75,16 +80,26 @@ class Case:
 
 
 def first_precompiled(p, rewrites):
-    chain, _ = unwrap(registry.parse(f"{rewrites}/engine0"))
-    bench = GpuBench(p, builder())
-    for candidate in registry.in_cudnn_order(p, bench.builder, chain):
-        if not registry.compiles(candidate, p, bench.builder):
-            try:
-                bench.prepare(candidate)
-            except RuntimeError:
-                continue
-            return candidate.name
+    """The rewrites, with cuDNN's first engine for what they lead to."""
+    chain, rules = registry.parse(f"{rewrites}/engine0").rewrites, builder()
+    for engine in ranked_engines(innermost(chain, p), rules):
+        candidate = Candidate(chain, engine)
+        with contextlib.suppress(CudnnSelectError):
+            if (
+                not compiles(candidate, p, rules)
+                and not lower(candidate, p, Epilogue.trial(p), rules).suspect
+            ):
+                return candidate.name
     raise AssertionError(f"no engine runs {rewrites} of the {p}")
+
+
+def pinned(p, name, **options):
+    return layer_for(p, algo={p.pass_: name}, **options)
+
+
+def offline_builder(**policy):
+    profile = DeviceProfile.bundled()
+    return Builder(profile, Hardware.from_profile(profile), Policy(**policy))
 
 
 def in_new_process(code):

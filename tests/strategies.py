@@ -3,9 +3,10 @@
 from hypothesis import reject
 from hypothesis import strategies as st
 
-from cudnn_select.candidates.sliding import Sliding
+from cudnn_select.candidates.direct.sliding import Sliding
+from cudnn_select.dtypes import DTYPES
 from cudnn_select.errors import UnsupportedError
-from cudnn_select.problem import ITEMSIZE, PASSES, Problem
+from cudnn_select.problem import PASSES, Problem
 
 
 @st.composite
@@ -19,7 +20,7 @@ def problems(
     channels=(1, 2, 3, 8, 12),
     groups=(1, 1, 2, 3),
     batches=(1, 2, 3),
-    dtypes=tuple(ITEMSIZE),
+    dtypes=tuple(DTYPES),
     depthwise=False,
 ):
     def pick(values):
@@ -38,8 +39,17 @@ def problems(
     )
     c, k = (1, pick((1, 1, 1, 2, 3))) if depthwise else (pick(channels), pick(channels))
     return Problem(
-        *(pass_, pick(batches), c * group_count, k * group_count),
-        *(size, kernel, stride, padding, dilation, group_count, pick(dtypes)),
+        pass_,
+        pick(batches),
+        c * group_count,
+        k * group_count,
+        size,
+        kernel,
+        stride,
+        padding,
+        dilation,
+        group_count,
+        pick(dtypes),
         channels_last=draw(st.booleans()),
         mirrored=draw(st.booleans()),
         bias=pass_ != "backward_filter" and draw(st.booleans()),
@@ -54,7 +64,7 @@ def _fold_names(draw, kind, problem):
 
 
 @st.composite
-def rewritten(draw, kind, dtypes=tuple(ITEMSIZE)):
+def rewritten(draw, kind, dtypes=tuple(DTYPES)):
     """A problem on which a kind of rewrite holds, and the rewrite's name."""
     narrowed = {
         "flip": {"strides": (1,)},
@@ -123,3 +133,13 @@ def sliding_tiles(draw, pass_):
     except UnsupportedError:
         reject()
     return p, tile
+
+
+@st.composite
+def mma_tiles(draw):
+    """A problem for the tensor-core filter gradient, and the name of any tile."""
+    shapes = {"channels": (8, 16, 40), "groups": (1, 1, 2), "kernels": (1, 2, 3)}
+    p = draw(problems(**shapes, dtypes=("float16", "bfloat16")))
+    tiles = ("32x64", "32x256", "64x128", "64x192", "128x64", "128x128")
+    name = f"mma{draw(st.sampled_from(tiles))}b{draw(st.sampled_from((1, 7, 264)))}"
+    return p.replace(pass_="backward_filter", channels_last=True, bias=False), name

@@ -16,9 +16,13 @@ from command import run
 from entries import ANY, key, ranking
 
 from cudnn_select import Cache, CudnnSelectWarning
+from cudnn_select.candidates.candidate import PlanKey
 from cudnn_select.tuning.cache import shared_cache
-from cudnn_select.tuning.plans import Plans
-from cudnn_select.tuning.ranking import Effort
+from cudnn_select.tuning.ranking import Effort, Ranking
+from cudnn_select.tuning.store.format1 import problem_from_json, problem_to_json
+from cudnn_select.tuning.store.plans import Plans
+
+PLAN = PlanKey("NVIDIA H200", 91900, key().problem, "engine5", 1.0, 0.0)
 
 
 def only_file(folder):
@@ -143,22 +147,22 @@ def test_the_variable_moves_the_shared_cache_or_turns_it_off(tmp_path, monkeypat
 
 
 def test_compiled_plans_load_only_when_private_and_whole(tmp_path):
-    Plans(tmp_path).save("key", "machine code")
-    assert Plans(tmp_path).load("key") == "machine code"
+    Plans(tmp_path).save(PLAN, "machine code")
+    assert Plans(tmp_path).load(PLAN) == "machine code"
     (path,) = tmp_path.glob("compiled-*/*")
     assert (path.stat().st_mode & 0o777, path.parent.stat().st_mode & 0o777) == (0o600, 0o700)
     path.parent.chmod(0o777)
-    assert Plans(tmp_path).load("key") is None
+    assert Plans(tmp_path).load(PLAN) is None
     path.parent.chmod(0o700)
     path.write_text(path.read_text()[:-1])
-    assert Plans(tmp_path).load("key") is None
+    assert Plans(tmp_path).load(PLAN) is None
 
 
 def test_list_export_import_and_clear(tmp_path):
     here, there, file = Cache(tmp_path / "here"), Cache(tmp_path / "there"), tmp_path / "all.json"
     here.put(key(1), ranking("engine1"))
     here.put(key(2), ranking("engine2"))
-    here.plans.save("key", "machine code")
+    here.plans.save(PLAN, "machine code")
     there.put(key(2), ranking("engine3", Effort(1.0, finished=True)))
     assert "forward of x 2x8x9x10" in run("cache", "list", "--cache", here.path).out
     assert run("cache", "export", file, "--cache", here.path).status == 0
@@ -183,3 +187,25 @@ def test_an_import_with_one_bad_entry_adds_nothing(tmp_path):
     status, _, said = run("cache", "import", file, "--cache", tmp_path / "new")
     assert (status, Cache(tmp_path / "new").entries()) == (2, [])
     assert "all.json, entry 2: 'motor2'" in said
+
+
+def test_what_only_a_later_release_knows_is_skipped_and_the_rest_is_kept(tmp_path):
+    cache, file = Cache(None), tmp_path / "all.json"
+    for n in (1, 2):
+        later = dataclasses.replace(ranking().trials[0], name="wavelet3/engine1")
+        cache.put(key(n), Ranking((later, *ranking().trials), Effort(1.0)))
+    data = json.loads(cache.export_text())
+    data["entries"][0]["ranking"][0]["colour"] = data["entries"][0]["signed"] = "new"
+    data["entries"][1]["key"]["problem"]["octonions"] = True
+    file.write_text(json.dumps(data))
+    assert Cache(tmp_path).merge(file) == (1, 2)
+    names = [trial.name for trial in Cache(tmp_path).get(key(1), ANY).trials]
+    assert names == ["wavelet3/engine1", "engine1", "flip/*"]
+
+
+def test_a_field_that_was_added_changes_no_digest_while_it_is_at_its_default():
+    assert key().digest == "1d7e6428dfbbd607da3f5fcfa790c656"
+    wide = key().problem.replace(wide=True)
+    assert problem_from_json(json.loads(json.dumps(problem_to_json(wide)))) == wide
+    listed = {name.rstrip("_") for name in problem_to_json(wide)}
+    assert listed == {each.name.rstrip("_") for each in dataclasses.fields(wide)}

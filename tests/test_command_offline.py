@@ -9,12 +9,13 @@ from pathlib import Path
 import pytest
 from command import run
 
+from cudnn_select import Choice
 from cudnn_select.cli import comparison, report
 from cudnn_select.cli.comparison import Result, Row
 from cudnn_select.cli.plot import draw
 from cudnn_select.cli.tune import shard_of
 from cudnn_select.lowlevel import DeviceProfile
-from cudnn_select.tuning.timer import Run, Timing
+from cudnn_select.tuning.search.timer import Burst, Timing
 from cudnn_select.workloads.fields import parse_layer
 
 ROOT = Path(__file__).parents[1]
@@ -83,6 +84,13 @@ def test_a_layer_that_cannot_run_is_reported_and_names_stay_plain_text(tmp_path,
     assert (rows[-1]["name"], rows[-1]["heuristic_name"][:6]) == (f"'{HOSTILE}", "engine")
 
 
+def test_a_first_choice_that_is_barred_is_shown_and_marked(offline):
+    flags = "--c 32 --k 16 --size 7x7 --kernel 1x2 --stride 1x4 --padding 1:0x3 --layout NHWC"
+    flags += " --mode convolution --allow-tf32"
+    out = run("compare", *flags.split(), "--passes", "backward_data", *offline).out
+    assert "WRONG: cuDNN's first choice, engine6" in out
+
+
 def test_ctrl_c_keeps_the_finished_rows(monkeypatch, offline):
     predict = comparison.predict
 
@@ -138,10 +146,16 @@ def measured(name, count, **times):
         {"name": name, "count": count, "c": "8", "size": "9", "k": "8", "kernel": "3"}
     )
     runs = {
-        method: [Run(Timing(t * 1e-6, 1e-6), 0, 1) for t in each] for method, each in times.items()
+        method: [Burst(Timing(t * 1e-6, 1e-6), 0, 1) for t in each]
+        for method, each in times.items()
     }
     return Row(
-        layer, "forward", {m: Result(f"engine{i}", 0, 0, runs[m]) for i, m in enumerate(runs)}
+        layer,
+        "forward",
+        {
+            m: Result(Choice(f"engine{i}", 0, None, "timed", ()), 0, runs[m])
+            for i, m in enumerate(runs)
+        },
     )
 
 

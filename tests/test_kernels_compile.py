@@ -1,14 +1,19 @@
 """Every kernel source compiles with NVRTC, in each form that real workloads ask of it."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from test_selection_offline import chooser
+from on_gpu import offline_builder, plain
 
 import cudnn_select
-from cudnn_select.candidates import depthwise, sliding
-from cudnn_select.problem import ITEMSIZE, PASSES
-from cudnn_select.runtime.kernels import Source
+from cudnn_select.candidates import registry
+from cudnn_select.candidates.direct import sliding, tiled
+from cudnn_select.candidates.lowering import lower
+from cudnn_select.dtypes import DTYPES
+from cudnn_select.problem import PASSES
+from cudnn_select.program.epilogue import Epilogue
+from cudnn_select.program.kernels import Source, text_of
 from cudnn_select.workloads import load
 
 nvrtc = pytest.importorskip("cupy").cuda.nvrtc
@@ -17,7 +22,7 @@ FILES = sorted(Path(cudnn_select.__file__).parent.rglob("*.cu"))
 
 
 def compile_for(source, architecture="sm_90"):
-    program = nvrtc.createProgram(source.text(), source.path.name, [], [])
+    program = nvrtc.createProgram(text_of(source), source.path.name, [], [])
     try:
         nvrtc.compileProgram(program, ["--std=c++17", f"-arch={architecture}"])
     except nvrtc.NVRTCError:
@@ -26,15 +31,17 @@ def compile_for(source, architecture="sm_90"):
     nvrtc.destroyProgram(program)
 
 
-@pytest.mark.parametrize("dtype", ITEMSIZE)
+@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     "path",
-    [f for f in FILES if not f.name.startswith(("depthwise", "sliding"))],
+    [f for f in FILES if not f.name.startswith(("tiled", "sliding", "mma"))],
     ids=lambda f: f.name,
 )
 def test_a_kernel_compiles(path, dtype):
-    compile_for(Source(path, dtype, (("VECTOR", 1), ("PIXELS", 0))), "sm_75")
-    compile_for(Source(path, dtype, (("VECTOR", 16 // ITEMSIZE[dtype]), ("PIXELS", 1))))
+    compile_for(Source(path, dtype, (("VECTOR", 1), ("PIXELS", 0), ("WIDE", 0))), "sm_75")
+    compile_for(
+        Source(path, dtype, (("VECTOR", 16 // DTYPES[dtype].itemsize), ("PIXELS", 1), ("WIDE", 1)))
+    )
 
 
 @pytest.mark.parametrize("pass_", PASSES)
@@ -44,7 +51,7 @@ def test_a_kernel_compiles(path, dtype):
 def test_depthwise_kernels_compile(dtype, layout, pass_):
     for layer in load.settled(load.read("depthwise"), dtype=dtype, layout=layout)[::4]:
         problem = layer.problem(pass_)
-        compile_for(next(depthwise.propose(problem, None)).kernel(problem)[0].source)
+        compile_for(next(tiled.propose(problem, (), None)).kernel(problem)[0].source)
 
 
 @pytest.mark.parametrize("pass_", PASSES)
@@ -53,6 +60,16 @@ def test_sliding_kernels_compile(dtype, architecture, pass_):
     for layer in load.settled(load.read("depthwise"), dtype=dtype, layout="NHWC")[1::6]:
         problem = layer.problem(pass_)
         compile_for(
-            next(sliding.propose(problem, chooser(problem).builder)).kernel(problem)[0].source,
+            next(sliding.propose(problem, (), offline_builder())).kernel(problem)[0].source,
             architecture,
         )
+
+
+@pytest.mark.parametrize(
+    ("dtype", "capability", "tile"), [("float16", 75, "32x256"), ("bfloat16", 90, "128x128")]
+)
+def test_the_tensor_core_kernel_compiles(dtype, capability, tile):
+    p, rules = plain("backward_filter", dtype=dtype, channels_last=True), offline_builder()
+    rules.hardware = replace(rules.hardware, capability=capability)
+    (first, _) = lower(registry.parse(f"mma{tile}b1"), p, Epilogue(), rules).steps
+    compile_for(first.call.source, f"sm_{capability}")

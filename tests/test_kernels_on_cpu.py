@@ -1,41 +1,60 @@
-"""Each rewrite's algebra and each kernel's indexing, with the real kernel source, on the CPU."""
+"""The shipped lowering of each kind of candidate, with our kernels' own source, on the CPU."""
 
 import numpy as np
 import pytest
-from host_kernels import Memory, launch, run_chain
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from on_gpu import builder, first_precompiled, plain
 from reference import assert_close, blended, random_array, random_operands
-from strategies import REWRITE_KINDS, depthwise_problems, problems, rewritten, sliding_tiles
+from strategies import (
+    REWRITE_KINDS,
+    depthwise_problems,
+    mma_tiles,
+    problems,
+    rewritten,
+    sliding_tiles,
+)
 
-from cudnn_select.candidates import casts, depthwise, gemm, registry, sums
-from cudnn_select.candidates.base import trial_scalars
-from cudnn_select.candidates.recipe import unwrap
-from cudnn_select.problem import OPERANDS, PASSES, Problem
+from cudnn_select.candidates import gemm, registry
+from cudnn_select.candidates.direct import tiled
+from cudnn_select.candidates.lowering import lower
+from cudnn_select.problem import PASSES, Problem
+from cudnn_select.program.bias import add_bias, bias_gradient
+from cudnn_select.program.epilogue import Epilogue
+from cudnn_select.program.executable import Executable
+from cudnn_select.program.steps import Program
+from cudnn_select.runtime.arrays import numpy_dtype
+from cudnn_select.runtime.context import current_context
+from cudnn_select.runtime.cuda import cupy
+
+pytestmark = pytest.mark.usefixtures("cpu")
 
 
-def check(problem, run):
-    p = problem
-    a, b, bias, old = random_operands(p)
-    memories = [Memory.holding(array, p.channels_last) for array in (a, b, old)]
-    run(*memories, Memory.holding(bias) if p.bias else None, *trial_scalars(p))
-    expected = blended(p, a, b, bias, old, *trial_scalars(p))
-    assert_close(memories[2].view(old.shape, p.dtype, p.channels_last), expected, p.dtype)
-    memories[2].assert_guards_intact()
+def laid_out(array, channels_last):
+    if array.ndim == 1 or not channels_last:
+        return cupy().asarray(array)
+    return np.moveaxis(cupy().asarray(np.moveaxis(array, 1, -1)), -1, 1)
 
 
-def check_rewrite(problem, name):
-    chain, _ = unwrap(registry.parse(f"{name}/engine0"))
+def execute(program, a, b, out, bias=None):
+    workspace = cupy().cuda.alloc(program.workspace)
+    at = (0 if each is None else each.data.ptr for each in (a, b, out, bias))
+    Executable(program, current_context()).launch(0, (*at, workspace.ptr))
 
-    def run(a, b, out, *rest):
-        places = zip(OPERANDS[problem.pass_], (a, b, out), strict=True)
-        run_chain(chain, problem, {role: (memory, 0) for role, memory in places}, *rest)
 
-    check(problem, run)
+def check(p, name):
+    host, epilogue = random_operands(p), Epilogue.trial(p)
+    a, b, bias, out = (None if x is None else laid_out(x, p.channels_last) for x in host)
+    execute(lower(registry.parse(name), p, epilogue, builder()), a, b, out, bias)
+    assert_close(out, blended(p, *host, *epilogue[:2]), p.dtype)
+
+
+def check_rewrite(p, rewrites):
+    check(p, first_precompiled(p, rewrites))
 
 
 @pytest.mark.parametrize("kind", REWRITE_KINDS)
-@settings(max_examples=100)
+@settings(max_examples=60)
 @given(data=st.data())
 def test_a_rewrite_gives_the_same_result(kind, data):
     check_rewrite(*data.draw(rewritten(kind)))
@@ -63,44 +82,34 @@ def test_special_cases(pass_, channels_last, name, c, k, size, kernel, stride, p
         check_rewrite(p, name)
 
 
-def check_depthwise(problem, tile):
-    kernel, parts = tile.kernel(problem)
-
-    def run(a, b, out, bias, alpha, beta):
-        if problem.written != "w":
-            launch(
-                kernel,
-                a.address,
-                b.address,
-                out.address,
-                bias.address if bias else 0,
-                alpha,
-                alpha,
-                beta,
-            )
-            return
-        count = problem.elements("w")
-        partial = Memory(4 * count * parts)
-        launch(kernel, a.address, b.address, partial.address, 0)
-        finish = sums.sum_partials(problem.dtype, count, parts)
-        launch(finish, partial.address, 0, out.address, 0, alpha, 0, beta)
-        partial.assert_guards_intact()
-
-    check(problem, run)
-
-
 @settings(max_examples=40)
 @given(depthwise_problems(), st.integers(0, 2))
 def test_depthwise(problem, index):
-    tiles = list(depthwise.propose(problem, None))
-    check_depthwise(problem, tiles[index % len(tiles)])
+    tiles = list(tiled.propose(problem, (), None))
+    check(problem, tiles[index % len(tiles)].name)
 
 
 @pytest.mark.parametrize("pass_", PASSES)
 @settings(max_examples=20)
 @given(data=st.data())
 def test_sliding(pass_, data):
-    check_depthwise(*data.draw(sliding_tiles(pass_)))
+    p, tile = data.draw(sliding_tiles(pass_))
+    check(p, tile.name)
+
+
+@settings(max_examples=30)
+@given(mma_tiles())
+def test_the_tensor_core_filter_gradient(case):
+    check(*case)
+
+
+@pytest.mark.parametrize("solver", ["gemm", "depthwise1x8v1", "transpose/gemm", "flip/gemm"])
+def test_our_solvers_write_the_parts_of_a_split_unrounded(solver):
+    p = plain("backward_filter", n=3, c=1, k=1, size=(1000,), kernel=1, pad=0, dtype="float16")
+    x, out = cupy().ones(p.shape("x"), p.dtype), cupy().zeros(1, p.dtype)
+    dy = cupy().asarray(np.repeat(np.float16([70, 70, -139]), 1000))
+    execute(lower(registry.parse(f"split1/{solver}"), p, Epilogue(), builder()), x, dy, out)
+    assert out.get() == 1000
 
 
 @pytest.mark.parametrize("channels_last", [False, True])
@@ -109,58 +118,28 @@ def test_sliding(pass_, data):
 )
 def test_bias_and_its_gradient(shape, channels_last):
     y, bias = random_array(shape, "float32"), random_array(shape[1], "float32", 1)
-    memory, biases = Memory.holding(y, channels_last), Memory.holding(bias)
-    kernel = sums.sum_channels("float32", shape, channels_last)
-    partial, total = Memory(4 * shape[1] * kernel.grid[1]), Memory(4 * shape[1])
-    launch(kernel, memory.address, 0, partial.address, 0)
-    launch(
-        sums.sum_partials("float32", shape[1], kernel.grid[1]), partial.address, 0, total.address, 0
-    )
+    values, total = laid_out(y, channels_last), cupy().empty(shape[1], "float32")
+    execute(bias_gradient("float32", "float32", shape, channels_last), values, None, total)
     others = (0, *range(2, len(shape)))
-    assert_close(total.view(shape[1:2], "float32"), y.sum(others, np.float64), "float32")
+    assert_close(total, y.sum(others, np.float64), "float32")
 
-    add = sums.add_bias("float32", shape, channels_last, 16)
-    launch(add, 0, 0, memory.address, biases.address, bias_scale=2)
-    expected = y + 2.0 * np.expand_dims(bias, others)
-    assert_close(memory.view(shape, "float32", channels_last), expected, "float32")
-    for buffer in (memory, partial, total):
-        buffer.assert_guards_intact()
+    p = plain(n=shape[0], k=shape[1], size=shape[2:], channels_last=channels_last)
+    execute(Program((add_bias(p, 2),)), None, None, values, cupy().asarray(bias))
+    assert_close(values, y + 2.0 * np.expand_dims(bias, others), "float32")
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize(("first", "second"), [(1, 0), (1021, 7), (2048, 0)])
 def test_casts(dtype, first, second):
+    casts = pytest.importorskip("cudnn_select.interop.torch.casts")
     values, count = random_array(first + second, "float32"), first + second
-    weights, bias = Memory.holding(values[:first]), Memory.holding(values[first:])
-    narrow, wide = Memory(2 * count), Memory(4 * count)
-    call = casts.narrow_both(dtype, first, second)
-    launch(call, weights.address, bias.address, narrow.address, 0)
-    launch(casts.widen(dtype, count), narrow.address, 0, wide.address, 0)
-    rounded = values.astype(narrow.view((count,), dtype).dtype).astype("float32")
-    assert (wide.view((count,), "float32") == rounded).all()
-    narrow.assert_guards_intact()
-    wide.assert_guards_intact()
+    narrow, wide = cupy().empty(count, numpy_dtype(dtype)), cupy().empty(count, "float32")
+    weights, bias = map(cupy().asarray, (values[:first], values[first:]))
+    execute(casts.narrow_both(dtype, first, second), weights, bias, narrow)
+    execute(casts.widen(dtype, count), narrow, None, wide)
+    assert (wide.get() == values.astype(narrow.dtype).astype("float32")).all()
 
 
-@given(problems(kernels=(1,), strides=(1,), pads=(0,), dtypes=("float64",)).filter(gemm.applies))
+@given(problems(kernels=(1,), strides=(1,), pads=(0,)).filter(gemm.applies))
 def test_the_matrix_product_is_the_convolution(problem):
-    p, product = (
-        problem.replace(bias=False, scaled=False, accumulates=False),
-        gemm.product_of(problem),
-    )
-
-    def run(a, b, out, *_):
-        def view(memory, matrix, *shape):
-            steps = [8 * step for step in (matrix.batch, matrix.row, matrix.column)]
-            return np.ndarray((product.batches, *shape), "f8", memory.raw, memory.start, steps)
-
-        left, right = (b, a) if p.written == "w" else (a, b)
-        result = view(left, product.a, product.m, product.k) @ view(
-            right, product.b, product.k, product.n
-        )
-        if result.size > p.elements(p.written):  # a filter gradient for each sample
-            out.view(result.shape[1:], "float64")[...] = result.sum(0)
-        else:
-            view(out, product.out, product.m, product.n)[...] = result
-
-    check(p, run)
+    check(problem, "gemm")

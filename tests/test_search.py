@@ -3,16 +3,17 @@
 import gc
 import weakref
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import pytest
 
-from cudnn_select.candidates.base import Launch
 from cudnn_select.errors import OutOfMemoryError, UnsupportedError
+from cudnn_select.program.steps import Flaw, Program
 from cudnn_select.tuning.choice import Choice
 from cudnn_select.tuning.pacing import SHARE, SHORTEST_SEARCH, Pacer
 from cudnn_select.tuning.ranking import Effort
-from cudnn_select.tuning.search import Search
-from cudnn_select.tuning.timer import Run, Timing
+from cudnn_select.tuning.search.score import Search
+from cudnn_select.tuning.search.timer import Burst, Timing
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class ScriptedBench:
     def prepare(self, candidate):
         if candidate.raises:
             raise candidate.raises
-        return Launch(candidate, candidate.workspace)
+        return SimpleNamespace(run=candidate, program=Program((), candidate.workspace))
 
     def hopeless(self, candidate, launch, best):
         return None
@@ -55,10 +56,10 @@ class ScriptedBench:
         script = launch.run
         stall = 50 if script.name not in self.timed else 1
         self.timed.append(script.name)
-        return Run(Timing(stall * script.device * 1e-6, script.host * 1e-6), 0, 1)
+        return Burst(Timing(stall * script.device * 1e-6, script.host * 1e-6), 0, 1)
 
-    def fault(self, launch):
-        return launch.run.fault
+    def flaw(self, candidate, launch):
+        return launch.run.fault and Flaw(launch.run.fault)
 
 
 def search(*candidates, seconds=1.0, limit=None):
@@ -86,8 +87,8 @@ def test_finalists_are_timed_in_shuffled_rounds_and_ranked_by_their_medians():
 
 
 def test_cost_is_the_slower_of_device_and_host():
-    assert winner(Scripted("chatty", 10, host=60), Scripted("quiet", 30)) == "quiet"
-    assert winner(Scripted("slow", 9, host=20), Scripted("quick", 6, host=21)) == "quick"
+    assert winner(Scripted("chatty", 10, host=180), Scripted("quiet", 30)) == "quiet"
+    assert winner(Scripted("slow", 9, host=60), Scripted("quick", 6, host=63)) == "quick"
 
 
 def test_only_a_near_tie_goes_to_less_workspace():

@@ -1,57 +1,69 @@
 """Policy, bars and families, with cuDNN's real engines for the bundled profile."""
 
+import contextlib
+import re
 import sys
 
 import pytest
-from on_gpu import plain
+from on_gpu import Case, offline_builder, pinned, plain
 
-from cudnn_select import Cache
-from cudnn_select.candidates import registry, variations
-from cudnn_select.candidates.barred import is_barred
-from cudnn_select.candidates.base import Builder
+from cudnn_select import Conv2d, CudnnSelectError
+from cudnn_select.candidates import registry
+from cudnn_select.candidates.cudnn import barred, variations
+from cudnn_select.candidates.families import as_cudnn_ranks, families, split_to_fit
+from cudnn_select.candidates.lowering import lower, lower_within_limit
 from cudnn_select.errors import UnsupportedError
-from cudnn_select.lowlevel import DeviceProfile
-from cudnn_select.policy import Policy
 from cudnn_select.problem import PASSES
-from cudnn_select.runtime.hardware import Hardware
-from cudnn_select.tuning.bench import slice_of
-from cudnn_select.tuning.compilers import OUT_OF_TIME, Pool
-from cudnn_select.tuning.selection import Chooser
+from cudnn_select.program.epilogue import Epilogue
+from cudnn_select.tuning.search.bench import slice_of
+from cudnn_select.tuning.search.compilers import OUT_OF_TIME, Pool
 
 RESNET = {"n": 64, "c": 64, "k": 64, "size": (56, 56)}
 
 
-def chooser(problem, **policy):
-    profile = DeviceProfile.bundled()
-    builder = Builder(profile, Hardware.from_profile(profile), Policy(**policy))
-    return Chooser(problem, builder, Cache(None), may_run=False)
+def first(p, **policy):
+    """The name and the program of cuDNN's first engine within the policy."""
+    rules = offline_builder(**policy)
+    for candidate in as_cudnn_ranks(p, rules):
+        with contextlib.suppress(CudnnSelectError):
+            program = lower_within_limit(candidate, p, Epilogue(), rules)
+            if not program.suspect:
+                return candidate, program
+    raise AssertionError("nothing runs")
 
 
 @pytest.mark.parametrize("pass_", PASSES)
-def test_the_heuristic_keeps_to_the_policy(pass_):
-    def first(**policy):
-        return chooser(plain(pass_, **RESNET), **policy).heuristic().choice.ranking[0]
+def test_lowering_keeps_to_the_policy(pass_):
+    def notes(**policy):
+        return first(plain(pass_, **RESNET), **policy)[1].notes
 
-    assert "TENSOR_CORE" in first(allow_tf32=True).notes
-    assert "TENSOR_CORE" not in first().notes
-    assert "NONDETERMINISTIC" not in first(deterministic=True).notes
-    assert not {"FFT", "WINOGRAD"} & set(first(strict_nan=True).notes)
-    assert first(allow_tf32=True, workspace_limit=0).workspace == 0
+    assert "TENSOR_CORE" in notes(allow_tf32=True)
+    assert "TENSOR_CORE" not in notes()
+    assert "NONDETERMINISTIC" not in notes(deterministic=True)
+    assert not {"FFT", "WINOGRAD"} & set(notes(strict_nan=True))
+    assert first(plain(pass_, **RESNET), allow_tf32=True, workspace_limit=0)[1].workspace == 0
 
 
-def test_a_pin_that_breaks_the_policy_raises_and_lists_others():
-    p = plain(**RESNET)
-    pin = registry.parse(chooser(p, allow_tf32=True).heuristic().choice.name)
+def test_a_pin_that_breaks_the_policy_raises_and_lists_others(cpu):
+    pin = first(p := plain(**RESNET), allow_tf32=True)[0].name
     with pytest.raises(
         UnsupportedError, match=r"(?s)allow_tf32 is False.*These can run it:\n  engine"
     ):
-        chooser(p).pinned(pin)
+        Conv2d(padding=1, algo=pin).prepare("forward", p.shape("x"), p.shape("w"), p.dtype)
 
 
-def test_a_barred_engine_cannot_even_be_pinned():
+def test_a_barred_engine_cannot_even_be_pinned(cpu):
     p = plain("backward_filter", size=(15,), kernel=5, stride=4, channels_last=True)
+    case = Case(p.replace(padding=((0, 2),)))
     with pytest.raises(UnsupportedError, match="known to give wrong results"):
-        chooser(p.replace(padding=((0, 2),))).pinned(registry.parse("engine1"))
+        case.run(pinned(case.p, "engine1"))
+
+
+def is_barred(*where):
+    try:
+        return bool(barred.suspicion(*where))
+    except UnsupportedError:
+        return True
 
 
 def test_bars_are_scoped_by_rank_version_and_gpu():
@@ -63,15 +75,29 @@ def test_bars_are_scoped_by_rank_version_and_gpu():
     assert is_barred(volume.replace(pass_="backward_data"), 23, 99999, 90)
 
 
-def families(p):
-    return {f.name: f.estimate for f in registry.families(p, chooser(p).builder, 4)}
+@pytest.mark.parametrize(
+    ("engine", "p", "harmless"),
+    [
+        (73, plain("backward_data", pad=17), {"padding": ((17, 16),) * 2}),
+        (59, plain("backward_data", kernel=2, stride=4, pad=3, mirrored=True), {"stride": (3, 3)}),
+        (17, plain("backward_filter", kernel=5), {"kernel": (3, 3)}),
+        (61, plain("backward_filter", dtype="float16"), {"dtype": "float32"}),
+    ],
+)
+def test_bars_are_scoped_by_geometry_and_dtype(engine, p, harmless):
+    assert is_barred(p, engine, 91900, 90)
+    assert not is_barred(p.replace(**harmless), engine, 91900, 90)
+
+
+def estimates(p):
+    return {family.name: family.estimate for family in families(p, offline_builder(), 4)}
 
 
 def test_estimates_favour_folds_only_where_channels_are_few():
     shared = {"dtype": "float16", "channels_last": True}
     ordinary, thin = (
-        families(plain(**RESNET, **shared)),
-        families(plain(**RESNET | {"c": 3, "k": 2, "kernel": 7}, **shared)),
+        estimates(plain(**RESNET, **shared)),
+        estimates(plain(**RESNET | {"c": 3, "k": 2, "kernel": 7}, **shared)),
     )
     assert min(ordinary, key=ordinary.get) == ""
     assert len(ordinary) <= 3
@@ -80,14 +106,15 @@ def test_estimates_favour_folds_only_where_channels_are_few():
 
 
 def test_knobs_turn_one_at_a_time_and_a_split_fits_a_limit():
-    found = chooser(p := plain(**RESNET, dtype="float16"))
-    leader = registry.parse(found.heuristic().choice.name)
-    for knob in variations.knobs_of(leader, p, found.builder):
-        for other in variations.turned(leader, knob, p, found.builder):
-            assert [k for k, _ in set(other.config.knobs) - set(leader.config.knobs)] == [knob]
-    smaller = variations.split_to_fit(leader, 2**23, p, found.builder)
+    p, rules = plain(**RESNET, dtype="float16"), offline_builder()
+    leader, program = first(p)
+    for knob in variations.knobs_of(leader, p, rules):
+        for other in variations.turned(leader, knob, p, rules):
+            changed = set(other.solver.config.knobs) - set(leader.solver.config.knobs)
+            assert [each for each, _ in changed] == [knob]
+    smaller = split_to_fit(leader, 2**23, p, rules)
     assert smaller.name == f"split8/{leader.name}"
-    assert found.prepare(smaller).workspace <= 2**23 < found.prepare(leader).workspace
+    assert lower(smaller, p, Epilogue(), rules).workspace <= 2**23 < program.workspace
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
@@ -96,14 +123,14 @@ def test_a_huge_batch_is_split_to_reach_the_fast_engines(dtype, channels_last):
     shape = {"n": 64, "c": 128, "k": 128, "size": (513, 513), "stride": 2, "pad": 0}
     p = plain("backward_filter", **shape, dtype=dtype, channels_last=channels_last)
     for policy in ({}, {"deterministic": True}):
-        first = chooser(p, **policy).heuristic().choice.ranking[0]
-        assert first.name.startswith("split32/engine")
-        assert "TENSOR_CORE" in first.notes
+        candidate, program = first(p, **policy)
+        assert re.match("split32/(block1x1/)?mma", candidate.name)
+        assert "TENSOR_CORE" in program.notes
     for pass_ in PASSES:
-        whole, *others = families(p.replace(pass_=pass_))
+        whole, *others = estimates(p.replace(pass_=pass_))
         assert (whole, others[0]) == ("", "split32")
         assert channels_last or "split32/transpose" in others
-    assert not any("split" in name for name in families(p.replace(n=32)))
+    assert not any("split" in name for name in estimates(p.replace(n=32)))
 
 
 def test_only_large_problems_are_tried_on_a_slice():

@@ -1,20 +1,22 @@
 """The sweep of compiled engines: cuDNN's real lists, with a scripted compiler and timer."""
 
 import pytest
-from on_gpu import plain
+from on_gpu import offline_builder, plain
 from test_search import Scripted, ScriptedBench
-from test_selection_offline import RESNET, chooser
+from test_selection_offline import RESNET
 
-from cudnn_select.candidates import registry, variations
-from cudnn_select.candidates.base import trial_scalars
-from cudnn_select.candidates.engine import graph_of, ranked_engines
-from cudnn_select.candidates.recipe import innermost, unwrap
+from cudnn_select.candidates import registry
+from cudnn_select.candidates.candidate import innermost
+from cudnn_select.candidates.cudnn import variations
+from cudnn_select.candidates.cudnn.engine import graph_of, ranked_engines
+from cudnn_select.candidates.lowering import lower
 from cudnn_select.candidates.rewrites.transpose import Transpose
 from cudnn_select.lowlevel import Plan
-from cudnn_select.tuning.compilers import OUT_OF_TIME
+from cudnn_select.program.epilogue import Epilogue
 from cudnn_select.tuning.ranking import Effort
-from cudnn_select.tuning.search import Search
-from cudnn_select.tuning.sweep import Sweep
+from cudnn_select.tuning.search.compilers import OUT_OF_TIME
+from cudnn_select.tuning.search.score import Search
+from cudnn_select.tuning.search.sweep import Sweep
 
 HALF = plain(**RESNET, dtype="float16", channels_last=True)
 
@@ -30,12 +32,12 @@ def sweep(problem, chains, accepts, microseconds, refusal="not supported"):
         built.extend(each.name for each in candidates if accepts(each.name))
         return [(each, None if accepts(each.name) else refusal) for each in candidates]
 
-    Sweep(search, problem, chooser(problem, allow_tf32=True).builder, compiler).run(chains, [])
+    Sweep(search, problem, offline_builder(allow_tf32=True), compiler).run(chains, [])
     return search, built
 
 
 def names(problem, chain=()):
-    found = variations.configurations(chain, problem, chooser(problem, allow_tf32=True).builder)
+    found = variations.configurations(chain, problem, offline_builder(allow_tf32=True))
     return [[candidate.name for candidate in engine] for engine in found]
 
 
@@ -70,7 +72,7 @@ def test_a_filter_gradient_is_cut_into_parts_unless_they_would_be_16_bit(dtype, 
     p = HALF.replace(pass_="backward_filter", dtype=dtype)
     later = names(p)[0]
     built = sweep(p, [()], lambda name: name not in later, 90)[1]
-    knobs = ({k.name: v for k, v in registry.parse(name).config.knobs} for name in built)
+    knobs = ({k.name: v for k, v in registry.parse(name).solver.config.knobs} for name in built)
     assert {each.get("SPLIT_K_SLC") for each in knobs} == parts
 
 
@@ -78,9 +80,9 @@ def test_a_filter_gradient_is_cut_into_parts_unless_they_would_be_16_bit(dtype, 
 def test_a_plan_that_a_worker_made_is_not_compiled_again(rewrite):
     """Without a driver nothing can be compiled, so a precompiled plan stands in."""
     p = HALF.replace(channels_last=not rewrite)
-    builder, candidate = chooser(p).builder, registry.parse(rewrite + names(HALF)[1][0])
-    chain, leaf = unwrap(candidate)
+    builder, candidate = offline_builder(), registry.parse(rewrite + names(HALF)[1][0])
+    chain, leaf = candidate
     inner = innermost(chain, p)
-    plan = Plan(graph_of(inner, builder, 1, 0), next(ranked_engines(inner, builder)).config)
-    builder.compiled[leaf.plan_key(inner, builder, *trial_scalars(inner))] = plan.to_json()
-    assert "COMPILED" in candidate.prepare(p, builder, *trial_scalars(p)).notes
+    plan = Plan(graph_of(inner, builder), next(ranked_engines(inner, builder)).config)
+    builder.compiled[leaf.plan_key(inner, Epilogue(), builder)] = plan.to_json()
+    assert "COMPILED" in lower(candidate, p, Epilogue(), builder).notes

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 from command import run
 
-from cudnn_select.cli.options import Source
+from cudnn_select.cli.options import WorkloadFlags
 from cudnn_select.errors import ArgumentError, CudnnSelectWarning
 from cudnn_select.workloads import load, record, table
 from cudnn_select.workloads.fields import as_flags, parse_layer
@@ -131,7 +131,7 @@ def test_a_recording_reads_back_and_never_spoils_another_file(tmp_path):
 
 
 def test_the_flags_in_an_error_state_the_same_layer(monkeypatch):
-    seen, jobs = [], Source.jobs
-    monkeypatch.setattr(Source, "jobs", lambda *args: seen.extend(jobs(*args)) or seen)
+    seen, jobs = [], WorkloadFlags.jobs
+    monkeypatch.setattr(WorkloadFlags, "jobs", lambda *args: seen.extend(jobs(*args)) or seen)
     run("explain", *shlex.split(as_flags(UNUSUAL)), "--time-budget", 0)
     assert [replace(layer, passes=(pass_,)) for layer, pass_ in seen] == [UNUSUAL]

@@ -5,10 +5,13 @@ from __future__ import annotations
 from math import prod
 
 from ..problem import ROLES, Problem, ceil_div, round_up
-from .base import Builder
-from .recipe import Recipe, Rewrite, Solve
+from ..program.steps import Program
+from .candidate import Builder, Chain
+from .rewrites.recipe import Recipe, Solve
 
 _LAUNCH = 2.5e-6  # seconds that even the smallest kernel adds
+_QUICK, _LONG = 5e-6, 100e-6  # seconds on the device: the host sets the pace; no one will notice
+_MOST_REPLAYED = 256  # steps
 _OF_PEAK = 0.65  # of the arithmetic rate, for a good engine on a good shape
 
 
@@ -34,7 +37,7 @@ def solving(problem: Problem, builder: Builder) -> float:
         tiles = ceil_div(pixels, 64) * p.groups * ceil_div(c if p.written == "x" else k, 64)
         work *= max(1, hardware.processors / tiles) ** 0.5
     arithmetic = work / (_OF_PEAK * hardware.rate(p.dtype, builder.policy.allow_tf32))
-    if p.itemsize > 2:  # some engines without tensor cores pay only for the channels there are
+    if not p.number.narrow:  # some engines without tensor cores pay only for the channels there are
         arithmetic = min(arithmetic, p.flops / (_OF_PEAK / 2 * hardware.rate(p.dtype, False)))
     memory = _moving(p.traffic, builder)
     if p.written == "x" and max(p.stride) > 1:  # it runs as one small product for each phase
@@ -53,9 +56,7 @@ def _copying(recipe: Recipe, outer: Problem, builder: Builder) -> float:
     return sum(_LAUNCH + _moving(size, builder) for size in sizes)
 
 
-def rewritten(
-    rewrites: tuple[Rewrite, ...], problem: Problem, builder: Builder
-) -> tuple[float, Problem]:
+def rewritten(rewrites: Chain, problem: Problem, builder: Builder) -> tuple[float, Problem]:
     """A hopeful time for a chain, and its inner problem. Raises UnsupportedError if it fails."""
     if not rewrites:
         return solving(problem, builder), problem
@@ -63,3 +64,8 @@ def rewritten(
     parts = sum(isinstance(step, Solve) for step in recipe.steps)
     seconds, inner = rewritten(rewrites[1:], recipe.inner, builder)
     return _copying(recipe, problem, builder) + parts * seconds, inner
+
+
+def replay_pays(program: Program, p: Problem, builder: Builder) -> bool:
+    """A graph saves host time, but adds about a microsecond on the device."""
+    return 1 < len(program.steps) <= _MOST_REPLAYED or not _QUICK < solving(p, builder) < _LONG

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 
-from ..lowlevel.cublas import Gemm, Matrix, Product
-from ..problem import ROLES, Problem
-from ..runtime.context import Context
-from ..runtime.kernels import INDEX_LIMIT
-from . import sums
-from .base import Builder, Launch, require
-from .bias import with_bias
+from ..errors import require
+from ..lowlevel.cublas import Matrix, Product
+from ..problem import Problem
+from ..program.epilogue import Epilogue
+from ..program.kernels import is_small
+from ..program.steps import WORKSPACE, A, B, Blas, Program
+from ..program.sums import summed
+from .candidate import Builder, Chain
 
 # Only the filter gradient has sums long enough for cuBLAS to split them.
 _WORKSPACE = {"forward": 2**20, "backward_data": 2**20, "backward_filter": 2**24}
@@ -51,41 +52,21 @@ def product_of(problem: Problem) -> Product:
 class MatrixProduct:
     name = "gemm"
 
-    def prepare(self, problem: Problem, builder: Builder, alpha: float, beta: float) -> Launch:
-        p = problem
+    def lower(self, p: Problem, epilogue: Epilogue, builder: Builder) -> Program:
         require(applies(p), "it needs a 1x1 kernel, stride 1, no padding, and no groups in NCHW")
-        require(max(map(p.elements, ROLES)) < INDEX_LIMIT, "it stops at 2**31 elements")
-        tf32 = p.dtype == "float32" and builder.policy.allow_tf32
-        product, size = product_of(p), _WORKSPACE[p.pass_]
-        notes = ("TENSOR_CORE",) * (tf32 or p.itemsize == 2)
-        if p.written == "w" and _by_sample(p) and p.n > 1:
-            return _sum_of_samples(p, product, tf32, alpha, beta, notes)
-        gemm, dy_first = Gemm(product, p.dtype, p.dtype, tf32, alpha, beta), p.written == "w"
-
-        def run(context: Context, a: int, b: int, out: int, bias: int, workspace: int) -> None:
-            context.blas.use(context.stream, workspace, size)
-            gemm(context.blas, *((b, a) if dy_first else (a, b)), out)
-
-        return with_bias(Launch(run, size, notes), p, alpha)
+        require(is_small(p), "it stops at 2**31 elements")
+        tf32, size = builder.policy.uses_tf32(p.dtype), _WORKSPACE[p.pass_]
+        notes, dtype = ("TENSOR_CORE",) * (tf32 or p.number.narrow), p.dtype_of(p.written)
+        a, b = (B, A) if p.written == "w" else (A, B)
+        step = Blas(product_of(p), p.dtype, dtype, tf32, size, a=a, b=b)
+        if p.written == "w" and _by_sample(p) and p.n > 1:  # a gradient for each sample
+            size = _WORKSPACE["forward"]
+            step = replace(step, out_dtype=p.number.sums, room=size, out=WORKSPACE.plus(size))
+            return summed(step, dtype, p.elements("w"), p.n, epilogue, notes)
+        return Program((replace(step, epilogue=epilogue._replace(bias=None)),), size, notes)
 
 
-def _sum_of_samples(
-    p: Problem, product: Product, tf32: bool, alpha: float, beta: float, notes: tuple[str, ...]
-) -> Launch:
-    """A filter gradient for each sample, in the type of the sums, and then their total."""
-    gemm = Gemm(product, p.dtype, "float64" if p.dtype == "float64" else "float32", tf32, 1, 0)
-    total = sums.sum_partials(p.dtype, p.elements("w"), p.n).bind(alpha=alpha, beta=beta)
-    size = _WORKSPACE["forward"]
-
-    def run(context: Context, x: int, dy: int, out: int, bias: int, workspace: int) -> None:
-        context.blas.use(context.stream, workspace, size)
-        gemm(context.blas, dy, x, workspace + size)
-        total(context.stream, workspace + size, 0, out, 0)
-
-    return Launch(run, size + p.n * p.elements("w") * sums.sum_size(p.dtype), notes)
-
-
-def propose(problem: Problem, builder: Builder) -> Iterator[MatrixProduct]:
+def propose(problem: Problem, rewrites: Chain, builder: Builder) -> Iterator[MatrixProduct]:
     if applies(problem):
         yield MatrixProduct()
 

@@ -8,10 +8,10 @@ from typing import Annotated
 import typer
 
 from ..errors import ArgumentError
+from ..runtime.files import write_whole
 from ..text import aligned, format_size, format_time
 from ..tuning.cache import VARIABLE, Cache, cache_for, shared_cache
-from ..tuning.entry import Entry
-from ..tuning.files import write_whole
+from ..tuning.store.format1 import Entry
 from ..workloads.fields import plain_name
 from .output import require_writable, say
 
@@ -40,7 +40,10 @@ def _row(entry: Entry) -> tuple[str, ...]:
     return (
         f"{plain_name(key.gpu)}, cuDNN {key.cudnn}",
         ", ".join([str(p), *(mark for mark, on in marks.items() if on)]),
-        *(", ".join(search), format_time(best.time), format_size(best.workspace), best.name),
+        ", ".join(search),
+        format_time(best.time),
+        format_size(best.workspace),
+        best.name,
     )
 
 

@@ -13,7 +13,7 @@ from ..errors import NoDeviceError
 from ..lowlevel.library import version_text
 from ..runtime.context import current_context
 from . import comparison, offline, report
-from .options import ProfileFlag, Rules, Source, with_shared_flags
+from .options import ProfileFlag, Rules, WorkloadFlags, with_shared_flags
 from .output import Status, require_writable, say, work_through
 from .plot import draw, new_figure
 from .trace import write_trace
@@ -27,7 +27,7 @@ class Format(StrEnum):
 
 @with_shared_flags
 def compare(
-    source: Source,
+    flags: WorkloadFlags,
     rules: Rules,
     format: Annotated[Format, typer.Option(help="Of standard output.")] = Format.table,
     plot: Annotated[Path | None, typer.Option(help="Draw it as .png, .svg or .pdf.")] = None,
@@ -35,7 +35,7 @@ def compare(
     device_profile: ProfileFlag = None,
 ) -> None:
     """Time classic Get, classic Find, the graph heuristic and our timed choice on each layer."""
-    jobs = source.jobs(rules)
+    jobs = flags.jobs(rules)
     require_writable(plot)
     require_writable(trace)
     if plot:
@@ -58,7 +58,7 @@ def compare(
     if verdict := report.verdict(rows):
         (print if format == Format.table else say)(f"\n{verdict}")
     if plot and any(row.time("timed") for row in rows):
-        draw(rows, f"{Path(source.workload or rows[0].layer.name).name}: {title}", plot)
+        draw(rows, f"{Path(flags.workload or rows[0].layer.name).name}: {title}", plot)
     if trace:
         runs = (
             (comparison.METHODS[method], f"{row.layer.name} {row.pass_}", run)

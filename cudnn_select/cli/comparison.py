@@ -6,15 +6,16 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..dtypes import tolerance
 from ..errors import CudnnSelectError, InstallationError
-from ..exercise import Exercise, make_layer
 from ..lowlevel import DeviceProfile
 from ..problem import Pass
-from ..tuning import timer
-from ..tuning.check import tolerance
+from ..tuning.choice import WRONG, Choice, Trial
+from ..tuning.search import timer
 from ..workloads.fields import format_layer
 from ..workloads.layer import Layer
 from . import offline
+from .exercise import Exercise, make_layer
 from .options import Rules
 from .output import one_line
 
@@ -31,14 +32,18 @@ _LEAST_NOISE = 0.02  # how far two timings of one kernel lie apart, as a share o
 
 @dataclass
 class Result:
-    name: str
-    workspace: int
+    choice: Choice
     error: float | None = None  # relative, against float64
-    runs: list[timer.Run] = field(default_factory=list)
+    runs: list[timer.Burst] = field(default_factory=list)
 
     @property
     def time(self) -> float | None:
         return timer.median(self.runs).device if self.runs else None
+
+    @property
+    def wrong_first(self) -> Trial | None:
+        """cuDNN's own first choice within the policy, if it was passed over for its results."""
+        return next((trial for trial in self.choice.ranking if WRONG in trial.notes), None)
 
 
 @dataclass
@@ -69,39 +74,44 @@ class Row:
             return None
         first, second = self.results["heuristic"], self.results["timed"]
         noise = max(timer.spread(first.runs) + timer.spread(second.runs), _LEAST_NOISE * timed)
-        return first.name == second.name or abs(heuristic - timed) <= noise
+        return first.choice.name == second.choice.name or abs(heuristic - timed) <= noise
 
     def figures(self, method: str) -> dict[str, Any] | None:
         if (result := self.results.get(method)) is None:
             return None
         problem, time = self.layer.problem(self.pass_), result.time
+        wrong = None if method == "timed" else result.wrong_first
         return {
-            "name": result.name,
-            "workspace": result.workspace,
+            "name": result.choice.name,
+            "workspace": result.choice.workspace,
             "time": time,
             "host_time": time and timer.median(result.runs).host,
             "tflops": time and problem.flops / time / 1e12,
             "gbps": time and problem.traffic / time / 1e9,
             "error": result.error,
+            "wrong_first": wrong and {"name": wrong.name, "reason": wrong.dropped},
         }
 
     def to_json(self) -> dict[str, Any]:
         cells = format_layer(self.layer)
         return {
-            **{"name": cells.pop("name"), "pass": self.pass_, "count": self.layer.count},
+            "name": cells.pop("name"),
+            "pass": self.pass_,
+            "count": self.layer.count,
             "layer": {
                 k: text for k, text in cells.items() if text and k not in ("count", "passes")
             },
             **{method: self.figures(method) for method in METHODS},
-            **{"speedup": self.speedup, "within_noise": self.within_noise, "errors": self.errors},
+            "speedup": self.speedup,
+            "within_noise": self.within_noise,
+            "errors": self.errors,
         }
 
 
 def predict(layer: Layer, pass_: Pass, rules: Rules, profile: DeviceProfile) -> Row:
     row = Row(layer, pass_)
     try:
-        trial = offline.first_choice(profile, layer, pass_, rules.policy)
-        row.results["heuristic"] = Result(trial.name, trial.workspace or 0)
+        row.results["heuristic"] = Result(offline.first_choice(profile, layer, pass_, rules.policy))
     except CudnnSelectError as error:
         row.errors["layer"] = one_line(error)
     return row
@@ -134,7 +144,7 @@ def _measure(row: Row, rules: Rules) -> None:
             continue
         choice = conv.choice(pass_)
         if error < allowed:
-            row.results[method], calls[method] = Result(choice.name, choice.workspace, error), call
+            row.results[method], calls[method] = Result(choice, error), call
         else:
             how = f"{error:.1e} from float64" if math.isfinite(error) else "not finite"
             row.errors[method] = f"{choice.name} gave a wrong result, {how}"

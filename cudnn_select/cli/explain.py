@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import typer
 
+from ..dtypes import tolerance
 from ..errors import ArgumentError, CudnnSelectError, InstallationError, UnsupportedError
-from ..exercise import Exercise, make_layer
 from ..lowlevel import DeviceProfile
 from ..problem import Pass
-from ..tuning.check import tolerance
-from ..tuning.choice import Choice
 from ..workloads.layer import Layer
 from . import offline
-from .options import ProfileFlag, Rules, Source, with_shared_flags
+from .exercise import Exercise, make_layer
+from .options import ProfileFlag, Rules, WorkloadFlags, with_shared_flags
 from .output import Status, say
 
 
 def _predicted(layer: Layer, pass_: Pass, rules: Rules, profile: DeviceProfile) -> str:
     trials = tuple(offline.ranking(profile, layer, pass_, rules.policy))
-    first = offline.first_choice(profile, layer, pass_, rules.policy)
-    return Choice(first.name, first.workspace or 0, None, "heuristic", trials).table()
+    return replace(
+        offline.first_choice(profile, layer, pass_, rules.policy), ranking=trials
+    ).table()
 
 
 def _run(layer: Layer, pass_: Pass, rules: Rules) -> str:
@@ -33,9 +35,9 @@ def _run(layer: Layer, pass_: Pass, rules: Rules) -> str:
 
 
 @with_shared_flags
-def explain(source: Source, rules: Rules, device_profile: ProfileFlag = None) -> None:
+def explain(flags: WorkloadFlags, rules: Rules, device_profile: ProfileFlag = None) -> None:
     """Show every candidate for one layer: its time, workspace and notes, or why it was dropped."""
-    jobs, status = source.jobs(rules), Status.DONE
+    jobs, status = flags.jobs(rules), Status.DONE
     if len(names := list(dict.fromkeys(layer.name for layer, _ in jobs))) > 1:
         raise ArgumentError(
             f"the workload has {len(names)} layers; pick one, as in --layer {names[0]}"

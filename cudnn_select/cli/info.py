@@ -11,8 +11,8 @@ from typing import Annotated
 import typer
 
 from .. import __version__
+from ..dtypes import tolerance
 from ..errors import CudnnSelectError, InstallationError
-from ..exercise import Exercise, make_layer
 from ..lowlevel import DeviceProfile
 from ..lowlevel.installation import INSTALL_HINT, clash, too_old
 from ..lowlevel.library import cudnn, library_path, locate, version, version_text
@@ -21,8 +21,8 @@ from ..runtime.context import current_context
 from ..runtime.cuda import cupy
 from ..text import aligned, format_size
 from ..tuning.cache import shared_cache
-from ..tuning.check import TOLERANCE
 from ..workloads.fields import parse_layer
+from .exercise import Exercise, make_layer
 from .output import Status, one_line, require_writable, say
 
 
@@ -64,7 +64,7 @@ def _trial() -> str:
     layer = parse_layer({"c": "4", "size": "8x8", "k": "4", "kernel": "3", "bias": "true"})
     exercise = Exercise(layer, "forward")
     error = exercise.error(exercise.call(make_layer(layer, algo="heuristic"))())
-    if not error < TOLERANCE["float32"]:
+    if not error < tolerance("float32", False):
         raise InstallationError(f"a small convolution came out wrong, {error:.1e} from float64")
     return "a small convolution ran, and is right"
 

@@ -6,17 +6,18 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..candidates import registry
-from ..candidates.base import Builder, trial_scalars
-from ..errors import ArgumentError, CudnnError, UnsupportedError
+from ..candidates.candidate import Builder
+from ..candidates.families import in_cudnn_order
+from ..candidates.lowering import lower_within_limit
+from ..candidates.rewrites.split import split_if_huge
+from ..errors import ArgumentError, CudnnError, UnsupportedError, WrongResultError
 from ..lowlevel import DeviceProfile
 from ..policy import Policy
 from ..problem import Pass
+from ..program.epilogue import Epilogue
 from ..runtime.cuda import missing_gpu
 from ..runtime.hardware import Hardware
-from ..tuning.cache import Cache
-from ..tuning.choice import Trial
-from ..tuning.selection import Chooser
+from ..tuning.choice import Choice, Trial
 from ..workloads.layer import Layer
 from .output import say
 
@@ -54,18 +55,21 @@ def profile_to_use(path: Path | None) -> DeviceProfile | None:
 def ranking(profile: DeviceProfile, layer: Layer, pass_: Pass, policy: Policy) -> Iterator[Trial]:
     """cuDNN's ranking, with each candidate's workspace or the reason that it cannot run."""
     builder = Builder(profile, Hardware.from_profile(profile), layer.policy(policy))
-    problem = layer.problem(pass_).replace(bias=False)  # its kernel needs a GPU to load
-    chooser = Chooser(problem, builder, Cache(None), *trial_scalars(problem), may_run=False)
-    for candidate in registry.in_cudnn_order(problem, builder, registry.untimed_chain(problem)):
+    p = layer.problem(pass_)
+    for candidate in in_cudnn_order(p, builder, split_if_huge(p) if p.written == "w" else ()):
         try:
-            launch = chooser.prepare(candidate)
-            yield Trial(candidate.name, launch.workspace, notes=launch.notes)
+            program = lower_within_limit(candidate, p, Epilogue.trial(p), builder)
+            if program.suspect:
+                raise WrongResultError(program.suspect.reason)
+            yield Trial(candidate.name, program.workspace, notes=program.notes)
         except (UnsupportedError, CudnnError) as error:
-            yield Trial(candidate.name, dropped=str(error))
+            yield Trial.refused(candidate.name, error)
 
 
-def first_choice(profile: DeviceProfile, layer: Layer, pass_: Pass, policy: Policy) -> Trial:
+def first_choice(profile: DeviceProfile, layer: Layer, pass_: Pass, policy: Policy) -> Choice:
+    dropped: list[Trial] = []
     for trial in ranking(profile, layer, pass_, policy):
         if not trial.dropped:
-            return trial
+            return Choice(trial.name, trial.workspace or 0, None, "heuristic", (trial, *dropped))
+        dropped.append(trial)
     raise UnsupportedError("no precompiled engine runs it within the policy")

@@ -37,7 +37,7 @@ _ONE_LAYER = "c size k kernel stride padding dilation groups output_padding mode
 
 
 @dataclass
-class Source:
+class WorkloadFlags:
     workload: Annotated[
         str | None,
         typer.Argument(help=f"{', '.join(load.BUILT_IN)}, a CSV file or an ONNX model."),
@@ -151,8 +151,8 @@ ProfileFlag = Annotated[
 
 
 def with_shared_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Present a command's `source` and `rules` arguments to Typer as the flags that they hold."""
-    groups = {"source": Source, "rules": Rules}
+    """Present a command's `flags` and `rules` arguments to Typer as the flags that they hold."""
+    groups = {"flags": WorkloadFlags, "rules": Rules}
     hints = typing.get_type_hints(command, include_extras=True)
     defaults = {name: p.default for name, p in inspect.signature(command).parameters.items()}
     for name, group in groups.items():

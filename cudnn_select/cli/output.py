@@ -12,7 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from ..errors import ArgumentError
 from ..problem import Pass
-from ..tuning.progress import error_console
+from ..tuning.search.progress import error_console
 from ..workloads.layer import Layer
 
 T = TypeVar("T")

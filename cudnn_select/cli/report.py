@@ -21,6 +21,11 @@ def as_json(rows: Sequence[Row]) -> str:
     return json.dumps([row.to_json() for row in rows], indent=1)
 
 
+def _wrong(row: Row, method: str) -> str | None:
+    wrong = (row.figures(method) or {}).get("wrong_first")
+    return wrong and f"WRONG: cuDNN's first choice, {wrong['name']}: {wrong['reason']}"
+
+
 def as_csv(rows: Sequence[Row]) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
@@ -28,7 +33,8 @@ def as_csv(rows: Sequence[Row]) -> str:
     writer.writerow(["name", "pass", "count", *columns, "speedup", "within_noise", "errors"])
     for row in rows:
         figures = [(row.figures(m) or {}).get(figure) for m in METHODS for figure in _FIGURES]
-        errors = "; ".join(f"{method}: {error}" for method, error in row.errors.items())
+        remarks = [*row.errors.items(), *((m, _wrong(row, m)) for m in METHODS)]
+        errors = "; ".join(f"{method}: {remark}" for method, remark in remarks if remark)
         head = spreadsheet_text(row.layer.name), row.pass_, row.layer.count
         writer.writerow([*head, *figures, row.speedup, row.within_noise, errors])
     return text.getvalue().rstrip("\n")
@@ -42,11 +48,13 @@ def as_choices(rows: Sequence[Row]) -> str:
     """The table when nothing was timed."""
     lines = [("layer", "pass", "workspace", "heuristic choice (precompiled engines only)")]
     for row in rows:
-        found = row.results.get("heuristic")
+        found = row.results["heuristic"].choice if row.results else None
         outcome = found.name if found else f"cannot run: {row.errors['layer']}"
         lines.append(
             (_name(row), row.pass_, format_size(found.workspace if found else None), outcome)
         )
+        if wrong := _wrong(row, "heuristic"):
+            lines.append(("", "", "", wrong))
     return aligned(lines, "<<><")
 
 
@@ -64,9 +72,11 @@ def as_table(rows: Sequence[Row]) -> str:
         for method, label in ({"layer": ""} | METHODS).items():
             if figures := row.figures(method):
                 outcomes.append((label, *_cells(figures, row.time("timed"))))
+                if wrong := _wrong(row, method):
+                    outcomes.append((*[""] * 6, wrong))
             elif method in row.errors:
                 outcomes.append((label, *[""] * 5, f"cannot run: {row.errors[method]}"))
-        labels = [_name(row), f"  {row.pass_}", *[""] * len(METHODS)]
+        labels = [_name(row), f"  {row.pass_}", *[""] * len(outcomes)]
         outcomes += [("",) * 7] * (2 - len(outcomes))
         lines += [(label, *outcome) for label, outcome in zip(labels, outcomes, strict=False)]  # type: ignore[misc]
     return aligned(lines, "<<>>>>><")

@@ -7,17 +7,21 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from ..tuning.timer import Run
+from ..tuning.search.timer import Burst
 
 
-def write_trace(path: Path, runs: Iterable[tuple[str, str, Run]]) -> None:
+def write_trace(path: Path, runs: Iterable[tuple[str, str, Burst]]) -> None:
     """Each run comes with its lane and its name. Lengths are the device's, starts the host's."""
     runs, lanes = list(runs), dict[str, int]()
     origin = min((run.start for *_, run in runs), default=0)
     events: list[dict[str, Any]] = [
         {
-            **{"name": name, "ph": "X", "pid": 0, "tid": lanes.setdefault(lane, len(lanes))},
-            **{"ts": (run.start - origin) * 1e6, "dur": run.timing.device * run.repeats * 1e6},
+            "name": name,
+            "ph": "X",
+            "pid": 0,
+            "tid": lanes.setdefault(lane, len(lanes)),
+            "ts": (run.start - origin) * 1e6,
+            "dur": run.timing.device * run.repeats * 1e6,
             "args": {
                 "calls": run.repeats,
                 "device_us": run.timing.device * 1e6,

@@ -9,15 +9,15 @@ from typing import Annotated
 import typer
 
 from ..errors import ArgumentError, CudnnSelectError, InstallationError
-from ..exercise import make_layer, prepare
 from ..problem import Pass
 from ..runtime.context import current_context
 from ..text import aligned, format_size, format_time
 from ..tuning.cache import Cache
-from ..tuning.entry import Key
 from ..tuning.ranking import Effort
+from ..tuning.store.format1 import Key
 from ..workloads.layer import Layer
-from .options import Rules, Source, with_shared_flags
+from .exercise import make_layer, prepare
+from .options import Rules, WorkloadFlags, with_shared_flags
 from .output import Job, Status, one_line, say, work_through
 
 
@@ -30,14 +30,14 @@ def shard_of(jobs: Sequence[Job], shard: str) -> Sequence[Job]:
 
 @with_shared_flags
 def tune(
-    source: Source,
+    flags: WorkloadFlags,
     rules: Rules,
     shard: Annotated[
         str, typer.Option(metavar="I/N", help="Tune only share I of N; I counts from 0.")
     ] = "0/1",
 ) -> None:
     """Search ahead of time, and store the choices in the cache."""
-    jobs, folder = shard_of(source.jobs(rules), shard), rules.choices.path
+    jobs, folder = shard_of(flags.jobs(rules), shard), rules.choices.path
     if rules.algo not in ("timed", "exhaustive"):
         raise ArgumentError(f"--algo {rules.algo} stores nothing; use timed or exhaustive")
     if folder is None:

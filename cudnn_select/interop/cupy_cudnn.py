@@ -18,7 +18,8 @@ from ..errors import ArgumentError, ArgumentTypeError
 from ..geometry import one_of, per_axis
 from ..lowlevel import TensorFormat, version
 from ..policy import parse_size
-from ..runtime.arrays import Array, as_cupy
+from ..runtime.arrays import Array
+from ..runtime.foreign import Loan
 
 __all__ = [
     "convolution_backward_data",
@@ -30,6 +31,9 @@ __all__ = [
 ]
 
 NCHW, NHWC = int(TensorFormat.NCHW), int(TensorFormat.NHWC)
+
+_Geometry = tuple[Sequence[int], Sequence[int], Sequence[int], int]
+_Options = tuple[bool, bool, str, int]
 
 _max_workspace_size = 8 * 2**20  # CuPy's default
 
@@ -54,8 +58,8 @@ def _cached_layer(rank: int, transposed: bool, **arguments: Any) -> Conv:
 
 def _layer(
     x: Array,
-    geometry: tuple[Sequence[int], Sequence[int], Sequence[int], int],
-    options: tuple[bool, bool, str, int],
+    geometry: _Geometry,
+    options: _Options,
     output_padding: tuple[int, ...] | None = None,
 ) -> Conv:
     (pad, stride, dilation, groups), rank = geometry, x.ndim - 2
@@ -81,7 +85,6 @@ def _weights(weights: Array, name: str, d_layout: int, w_layout: int) -> Array:
     for layout, value in (("d_layout", d_layout), ("w_layout", w_layout)):
         if value not in (NCHW, NHWC):
             raise ArgumentError(f"{layout} must be {NCHW} (NCHW) or {NHWC} (NHWC), not {value!r}")
-    weights = as_cupy(weights, name)
     if not 3 <= weights.ndim <= 5:
         raise ArgumentError(f"{name} has shape {weights.shape}; it needs one to three space axes")
     if d_layout == w_layout:
@@ -92,8 +95,8 @@ def _weights(weights: Array, name: str, d_layout: int, w_layout: int) -> Array:
     )
 
 
-def _flat(bias: Array | None) -> Array | None:
-    return None if bias is None else as_cupy(bias, "b").ravel()
+def _flat(loan: Loan, bias: Array | None) -> Array | None:
+    return None if bias is None else loan.view(bias, "b").ravel()
 
 
 def convolution_forward(
@@ -112,8 +115,10 @@ def convolution_forward(
     w_layout: int = NCHW,
 ) -> None:
     """Write the convolution of `x` with `W`, plus `b`, into `y`."""
-    w, options = _weights(W, "W", d_layout, w_layout), (False, auto_tune, tensor_core, d_layout)
-    _layer(w, (pad, stride, dilation, groups), options)(x, w, _flat(b), out=as_cupy(y, "y"))
+    with Loan() as loan:
+        w = _weights(loan.view(W, "W"), "W", d_layout, w_layout)
+        conv = _layer(w, (pad, stride, dilation, groups), (False, auto_tune, tensor_core, d_layout))
+        conv(x, w, _flat(loan, b), out=loan.view(y, "y", written=True))
 
 
 def convolution_backward_data(
@@ -133,11 +138,16 @@ def convolution_backward_data(
     w_layout: int = NCHW,
 ) -> None:
     """Write the input gradient, plus `b`, into `y`. `x` is the output gradient."""
-    w, x, y = _weights(W, "W", d_layout, w_layout), as_cupy(x, "x"), as_cupy(y, "y")
-    geometry, options = (
-        (pad, stride, dilation, groups),
-        (deterministic, auto_tune, tensor_core, d_layout),
-    )
+    with Loan() as loan:
+        w = _weights(loan.view(W, "W"), "W", d_layout, w_layout)
+        arrays = loan.view(x, "x"), _flat(loan, b), loan.view(y, "y", written=True)
+        options = deterministic, auto_tune, tensor_core, d_layout
+        _backward_data(w, *arrays, (pad, stride, dilation, groups), options)
+
+
+def _backward_data(
+    w: Array, x: Array, b: Array | None, y: Array, geometry: _Geometry, options: _Options
+) -> None:
     conv = _layer(w, geometry, options)
     if b is None:
         conv.backward_data(x, w, y.shape, out=y)
@@ -145,11 +155,11 @@ def convolution_backward_data(
     # With a bias this is a transposed layer, whose output padding is what no window of y reaches.
     if (expected := conv.output_shape(y.shape, w.shape)) != x.shape:
         raise ArgumentError(f"x has shape {x.shape}, but y and W need {expected}")
-    space, rank = slice(2, None) if d_layout == NCHW else slice(1, -1), w.ndim - 2
-    steps = (per_axis(values, "the geometry", rank, 0) for values in (pad, stride, dilation))
+    space, rank = slice(2, None) if options[3] == NCHW else slice(1, -1), w.ndim - 2
+    steps = (per_axis(values, "the geometry", rank, 0) for values in geometry[:3])
     axes = zip(y.shape[space], w.shape[space], *steps, strict=True)
     extra = tuple((size + 2 * p - d * (r - 1) - 1) % s for size, r, p, s, d in axes)
-    _layer(w, geometry, options, extra)(x, w, _flat(b), out=y)
+    _layer(w, geometry, options, extra)(x, w, b, out=y)
 
 
 def convolution_backward_filter(
@@ -168,9 +178,11 @@ def convolution_backward_filter(
     w_layout: int = NCHW,
 ) -> None:
     """Write the filter gradient into `gW`."""
-    gw = _weights(gW, "gW", d_layout, w_layout)
-    options = deterministic, auto_tune, tensor_core, d_layout
-    _layer(gw, (pad, stride, dilation, groups), options).backward_filter(x, gy, gw.shape, out=gw)
+    with Loan() as loan:
+        gw = _weights(loan.view(gW, "gW", written=True), "gW", d_layout, w_layout)
+        options = deterministic, auto_tune, tensor_core, d_layout
+        conv = _layer(gw, (pad, stride, dilation, groups), options)
+        conv.backward_filter(x, gy, gw.shape, out=gw)
 
 
 def _refuser(module: str) -> Callable[[str], NoReturn]:

@@ -6,6 +6,7 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
+from ..dtypes import DTYPES
 from ..errors import CudnnError, CudnnMemoryError
 from .library import ffi, locate
 from .native import Native
@@ -24,7 +25,6 @@ CONSTANTS = {
     "CUBLAS_GEMM_DEFAULT": -1,
     "CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION": 16,
 }
-_TYPES = {"float16": "16F", "bfloat16": "16BF", "float32": "32F", "float64": "64F"}
 
 
 @functools.cache
@@ -105,24 +105,20 @@ class Gemm:
         if self._swapped:
             p = Product(p.n, p.m, p.k, p.batches, p.b.transposed, p.a.transposed, p.out.transposed)
         (op_a, lda), (op_b, ldb) = _column_major(p.a, p.m, p.k), _column_major(p.b, p.k, p.n)
-        kind, out_kind = (CONSTANTS[f"CUDA_R_{_TYPES[name]}"] for name in (dtype, out_dtype))
-        sums = "64F" if dtype == "float64" else "32F_FAST_TF32" if tf32 else "32F"
-        real = "double *" if dtype == "float64" else "float *"
+        kind, out_kind = (CONSTANTS[f"CUDA_R_{DTYPES[name].cuda}"] for name in (dtype, out_dtype))
+        sums = DTYPES[DTYPES[dtype].sums].cuda + "_FAST_TF32" * tf32
+        real = "double *" if DTYPES[dtype].double else "float *"
         batched = p.batches > 1
         self._function = "cublasGemmStridedBatchedEx" if batched else "cublasGemmEx"
         self._head = op_a, op_b, p.m, p.n, p.k, ffi.new(real, alpha)
         self._after_a = kind, lda, *[p.a.batch] * batched
         self._after_b = kind, ldb, *[p.b.batch] * batched, ffi.new(real, beta)
-        self._tail = (
-            *(out_kind, max(p.out.column, p.m), *[p.out.batch, p.batches] * batched),
-            *(CONSTANTS[f"CUBLAS_COMPUTE_{sums}"], CONSTANTS["CUBLAS_GEMM_DEFAULT"]),
-        )
+        self._after_out = out_kind, max(p.out.column, p.m), *[p.out.batch, p.batches] * batched
+        self._tail = CONSTANTS[f"CUBLAS_COMPUTE_{sums}"], CONSTANTS["CUBLAS_GEMM_DEFAULT"]
 
     def __call__(self, handle: BlasHandle, a: int, b: int, out: int) -> None:
         if self._swapped:
             a, b = b, a
-        _call(
-            self._function,
-            *(handle.pointer, *self._head, ffi.cast("void *", a), *self._after_a),
-            *(ffi.cast("void *", b), *self._after_b, ffi.cast("void *", out), *self._tail),
-        )
+        inputs = ffi.cast("void *", a), *self._after_a, ffi.cast("void *", b), *self._after_b
+        result = ffi.cast("void *", out), *self._after_out
+        _call(self._function, handle.pointer, *self._head, *inputs, *result, *self._tail)

@@ -10,19 +10,13 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from ..dtypes import DTYPES
 from ..errors import ArgumentError, ArgumentTypeError
 from .enums import DataType
 from .library import call, cudnn, ffi
 
 #: A device address, None for a null pointer, or anything with ``__cuda_array_interface__``.
 Buffer = Any
-
-_DATA_TYPES = {
-    "float16": DataType.HALF,
-    "bfloat16": DataType.BFLOAT16,
-    "float32": DataType.FLOAT,
-    "float64": DataType.DOUBLE,
-}
 
 
 class Native:
@@ -110,21 +104,19 @@ def stream_address(stream: Any) -> int:
 
 def dtype_name(dtype: Any) -> str:
     """The name of a supported dtype, given as text or as anything that NumPy understands."""
-    if isinstance(dtype, str) and dtype in _DATA_TYPES:
+    if isinstance(dtype, str) and dtype in DTYPES:
         return dtype
     try:
         name = str(np.dtype(dtype).name)
     except TypeError:
         name = str(dtype).removeprefix("torch.")
-    if dtype is None or name not in _DATA_TYPES:
-        raise ArgumentTypeError(
-            f"dtype {dtype} is not supported; use one of {', '.join(_DATA_TYPES)}"
-        )
+    if dtype is None or name not in DTYPES:
+        raise ArgumentTypeError(f"dtype {dtype} is not supported; use one of {', '.join(DTYPES)}")
     return name
 
 
 def data_type(dtype: Any) -> DataType:
-    return dtype if isinstance(dtype, DataType) else _DATA_TYPES[dtype_name(dtype)]
+    return dtype if isinstance(dtype, DataType) else DataType[DTYPES[dtype_name(dtype)].cudnn]
 
 
 def sum_type(dtype: DataType) -> DataType:

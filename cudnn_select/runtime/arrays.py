@@ -1,4 +1,4 @@
-"""The caller's arrays: taking them in, reading their order in memory, and making dense copies."""
+"""The caller's arrays: reading their order in memory, and making dense copies."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import ArgumentError, ArgumentTypeError, InstallationError
+from ..errors import InstallationError
 from ..problem import ALIGNMENT, Shape, dense_strides
 from .cuda import cupy
 from .memory import allocate
@@ -16,7 +16,6 @@ from .memory import allocate
 #: A CuPy array; as an argument, also any GPU array with DLPack or ``__cuda_array_interface__``.
 Array = Any
 
-_DLPACK_CUDA, _DLPACK_MANAGED = 2, 13
 _MOST_WORK: Any = 100_000  # on deciding whether arrays overlap; NumPy's stubs allow only 0 and -1
 
 
@@ -28,64 +27,6 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
             raise InstallationError("bfloat16 arrays need `pip install ml_dtypes`") from None
     dtype: np.dtype[Any] = np.dtype(name)
     return dtype
-
-
-def _on_gpu_by_dlpack(value: Any) -> bool:
-    return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] in (
-        _DLPACK_CUDA,
-        _DLPACK_MANAGED,
-    )
-
-
-def require_gpu_array(value: Any, name: str) -> None:
-    if type(value).__module__ == "cupy":
-        return
-    if not _on_gpu_by_dlpack(value) and not hasattr(value, "__cuda_array_interface__"):
-        kind = f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")
-        fix = f"move it there with cupy.asarray({name})" if value is not None else "pass one"
-        raise ArgumentTypeError(f"{name} is a {kind}, not an array on the GPU; {fix}")
-
-
-def as_cupy(value: Any, name: str) -> Array:
-    """A CuPy view of a GPU array, safe to use on the current stream. Nothing is copied."""
-    require_gpu_array(value, name)
-    cp = cupy()
-    if isinstance(value, cp.ndarray):
-        return value
-    if _on_gpu_by_dlpack(value):
-        if "bfloat16" in str(getattr(value, "dtype", "")):
-            numpy_dtype("bfloat16")
-        try:
-            return cp.from_dlpack(value)  # the producer makes our stream wait
-        except (BufferError, RuntimeError) as error:
-            raise ArgumentError(f"{name} cannot be shared through DLPack: {error}") from error
-    interface = value.__cuda_array_interface__
-    if interface.get("mask") is not None:
-        raise ArgumentError(f"{name} is a masked array; fill it first")
-    if name == "out" and interface["data"][1]:
-        raise ArgumentError("out is read-only")
-    _order_streams(interface.get("stream"), cp.cuda.get_current_stream().ptr)
-    memory = cp.cuda.UnownedMemory(
-        interface["data"][0], 0, value, -1 if interface["data"][0] else 0
-    )
-    pointer = cp.cuda.MemoryPointer(memory, 0)
-    return cp.ndarray(interface["shape"], interface["typestr"], pointer, interface.get("strides"))
-
-
-def hand_back(value: Any) -> None:
-    """Make the stream that a foreign array names wait for what we have queued on the array."""
-    if value is not None and not _on_gpu_by_dlpack(value):
-        theirs = value.__cuda_array_interface__.get("stream")
-        _order_streams(cupy().cuda.get_current_stream().ptr, theirs)
-
-
-def _order_streams(first: int | None, then: int | None) -> None:
-    if first is None or then is None or max(first, 1) == max(then, 1):  # 0 and 1: the default
-        return
-    cuda = cupy().cuda
-    event = cuda.Event(disable_timing=True)
-    cuda.runtime.eventRecord(event.ptr, first)
-    cuda.runtime.streamWaitEvent(then, event.ptr)
 
 
 def is_channels_last(shape: Shape, strides: Shape, default: bool) -> bool:

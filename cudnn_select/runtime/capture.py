@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import threading
+import time
 
-from ..lowlevel.driver import GraphWatch, capture_of
+from ..lowlevel.driver import GraphWatch, capture_of, relaxed_capture
 from .cuda import cupy
 from .memory import Block, allocate
 
@@ -29,7 +30,10 @@ class Capture:
 
 
 _captures: dict[int, Capture] = {}
-_lock = threading.Lock()
+_watcher: threading.Thread | None = None
+_WATCH_EVERY = 0.05  # seconds
+#: Held while anything is freed here, and during a capture of our own, which freeing would spoil.
+LOCK = threading.RLock()
 
 
 def is_capturing(stream: int) -> bool:
@@ -38,15 +42,38 @@ def is_capturing(stream: int) -> bool:
 
 
 def current_capture(stream: int) -> Capture:
+    global _watcher
     number, graph = capture_of(stream)
-    with _lock:
+    with LOCK:
         if number not in _captures:
             _captures[number] = Capture(GraphWatch(graph))
+        if _watcher is None:
+            _watcher = threading.Thread(target=_watch, name="cudnn_select graphs", daemon=True)
+            _watcher.start()
         return _captures[number]
+
+
+def own_threads() -> set[int | None]:
+    watcher = _watcher
+    return {watcher.ident} if watcher else set()
 
 
 def release_finished() -> None:
     """Let go of what belonged to graphs that have been destroyed."""
-    with _lock:
-        for number in [number for number, c in _captures.items() if c.watch.finished()]:
-            del _captures[number]
+    with LOCK:
+        if finished := [number for number, each in _captures.items() if each.watch.finished()]:
+            with relaxed_capture():
+                for number in finished:
+                    del _captures[number]
+
+
+def _watch() -> None:
+    """Runs while there are graphs. The driver's callback may not run Python, so this looks."""
+    global _watcher
+    while True:
+        time.sleep(_WATCH_EVERY)
+        with LOCK:
+            release_finished()
+            if not _captures:
+                _watcher = None
+                return

@@ -1,9 +1,14 @@
-"""The native state that one thread keeps for one device."""
+"""The native state that a thread holds. When the thread ends, the next new one takes it over.
+
+Freeing it instead would cost each new thread a cuDNN handle, and would spoil any capture that
+another thread has under way.
+"""
 
 from __future__ import annotations
 
 import os
 import threading
+import weakref
 from functools import cached_property
 from typing import Any
 
@@ -22,7 +27,7 @@ _KEPT_WORKSPACE = 2**20
 
 
 class Context:
-    """Handles, and the stream that work goes to. Launches take it as their first argument."""
+    """The handles for one device, and the stream that they are set to."""
 
     def __init__(self, device: int) -> None:
         self.device = device
@@ -30,14 +35,20 @@ class Context:
         if reason := dropped_gpu(self.hardware.name, self.hardware.capability, version()):
             raise InstallationError(reason)
         self.handle = Handle()
-        self.handle_pointer = self.handle.pointer
         self.stream = 0
+        #: Layers share their executables, for as long as one of them holds it.
+        self.executables: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()
         self._kept: tuple[Any, int, Block] = (None, 0, None)
 
     @cached_property
     def blas(self) -> BlasHandle:
         with once.setting_up(), relaxed_capture():
             return BlasHandle()
+
+    @cached_property
+    def private_stream(self) -> Any:
+        """A stream that waits for no other, and that no caller captures."""
+        return cupy().cuda.Stream(non_blocking=True)
 
     def use_stream(self, stream: int) -> None:
         if stream != self.stream:
@@ -62,23 +73,68 @@ class Context:
         self._kept = None, 0, None
 
 
-class _PerThread(threading.local):
+class ThreadState:
+    """A context for each device, the routes of calls, and the parts of CuPy that they need."""
+
     def __init__(self) -> None:
+        cp = cupy()
         self.contexts: dict[int, Context] = {}
+        self.routes: dict[object, Any] = {}
+        self.tools = (
+            cp.ndarray,
+            cp.cuda.get_current_stream,
+            cp.cuda.alloc,
+            cp.cuda.runtime.getDevice,
+        )
 
 
-_thread = _PerThread()
-os.register_at_fork(after_in_child=lambda: _thread.contexts.clear())
+class _Lease:
+    """Lives in a thread's local storage, and so ends with the thread."""
+
+    def __init__(self) -> None:
+        try:
+            self.state = _idle.pop()
+        except IndexError:
+            self.state = ThreadState()
+        self.devices: set[int] = set()
+        self._give_back = _idle.append
+        for context in self.state.contexts.values():
+            context.drop_workspace()  # each thread has a default stream of its own
+
+    def __del__(self) -> None:
+        self._give_back(self.state)
+
+
+class _ThisThread(threading.local):
+    lease: _Lease | None = None
+    state: ThreadState | None = None
+
+
+_idle: list[ThreadState] = []
+this_thread = _ThisThread()
+
+
+def forget_all() -> None:
+    """Start afresh, as a forked child must."""
+    vars(this_thread).clear()
+    _idle.clear()
+
+
+os.register_at_fork(after_in_child=forget_all)
 
 
 def current_context() -> Context:
     """This thread's context on the current device, set to CuPy's current stream."""
     cuda = cupy().cuda
-    device = cuda.runtime.getDevice()
-    if device not in _thread.contexts:
+    device, lease = cuda.runtime.getDevice(), this_thread.lease or _Lease()
+    contexts = lease.state.contexts
+    if device not in lease.devices:
         cuda.runtime.setDevice(device)  # binds CUDA to a new thread, which driver calls need
-        with once.setting_up(), relaxed_capture():
-            _thread.contexts[device] = Context(device)
-    context = _thread.contexts[device]
+        if device not in contexts:
+            with once.setting_up(), relaxed_capture():
+                contexts[device] = Context(device)
+        lease.devices.add(device)
+        this_thread.lease, this_thread.state = lease, lease.state
+    context = contexts[device]
     context.use_stream(cuda.get_current_stream().ptr)
     return context

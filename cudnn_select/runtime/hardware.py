@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from dataclasses import dataclass
 
+from ..dtypes import DTYPES
 from ..lowlevel import DeviceProfile
 from .cuda import cupy
 
@@ -43,9 +44,9 @@ class Hardware:
     def rate(self, dtype: str, allow_tf32: bool) -> float:
         """Peak operations a second."""
         tensor = _TENSOR_OPERATIONS.get(self.capability, 1024)
-        if dtype == "float64":
+        if DTYPES[dtype].double:
             per_clock = 128 if self.capability in _TENSOR_OPERATIONS else 4
-        elif dtype == "float32":
+        elif DTYPES[dtype].has_tf32:
             per_clock = tensor // 2 if allow_tf32 and self.capability >= 80 else 256
         else:
             per_clock = tensor

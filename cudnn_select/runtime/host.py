@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,6 +11,12 @@ from ..errors import ArgumentTypeError
 from ..lowlevel.native import address, stream_address
 from .context import current_context
 from .cuda import cupy
+
+_on_hosts_stream = contextvars.ContextVar("on the host's stream", default=False)
+
+
+def is_hosted() -> bool:
+    return _on_hosts_stream.get()
 
 
 class _Borrowed:
@@ -53,6 +60,7 @@ def hosted(*, stream: Any = None, allocator: Callable[[int], Any] | None = None)
     cuda = cupy().cuda
     with contextlib.ExitStack() as stack:
         if stream is not None:
+            stack.callback(_on_hosts_stream.reset, _on_hosts_stream.set(True))
             ours = isinstance(stream, cuda.Stream)
             stack.enter_context(stream if ours else cuda.Stream.from_external(_Borrowed(stream)))
         if allocator is not None:

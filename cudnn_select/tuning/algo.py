@@ -6,7 +6,7 @@ import difflib
 from collections.abc import Mapping
 
 from ..candidates import registry
-from ..candidates.base import Candidate
+from ..candidates.candidate import Candidate
 from ..errors import ArgumentError, ArgumentTypeError
 from ..problem import PASSES, Pass, as_pass
 

@@ -21,14 +21,15 @@ import platformdirs
 
 from ..bounded import Bounded
 from ..errors import ArgumentError, ArgumentTypeError, warn_once
+from ..policy import OFF
+from ..runtime.files import PARTIAL, write_whole
 from .choice import Choice
-from .entry import FORMAT, Entry, Key, check_format
-from .files import PARTIAL, write_whole
-from .plans import Plans
 from .ranking import Effort, Ranking
+from .store.format1 import FORMAT, Entry, Key, LaterReleaseError, check_format
+from .store.plans import Plans
+from .store.verdicts import Verdicts
 
 VARIABLE = "CUDNN_SELECT_CACHE"
-_OFF = ("", "0", "off", "none", "false", "no")
 _IN_MEMORY = 1024  # keys
 _LARGEST_ENTRY = 2**24
 _LARGEST_EXPORT = 2**30
@@ -72,7 +73,7 @@ class Cache:
         if path is not None and not isinstance(path, str | os.PathLike):
             raise ArgumentTypeError(f"a Cache takes a folder's path or None, not {path!r}")
         self.path = None if path is None else Path(path).expanduser().absolute()
-        self.plans = Plans(self.path)
+        self.plans, self.verdicts = Plans(self.path), Verdicts(self.path)
         #: The answers of the modes that do not search, which are kept only in memory.
         self.answers: Bounded[object, Choice] = Bounded(_IN_MEMORY)
         self._memory: Bounded[Key, dict[str, Entry]] = Bounded(
@@ -127,8 +128,8 @@ class Cache:
                 entry = Entry.from_json(_read_json(path, _LARGEST_ENTRY))
                 if entry.key.digest != folder.name:
                     raise ValueError("its key does not match its folder")
-            except FileNotFoundError:
-                continue  # cleared just now
+            except (FileNotFoundError, LaterReleaseError):
+                continue  # cleared just now, or not for us
             except (OSError, ValueError) as error:
                 warn_once(f"read {path}", f"ignoring the stored choice {path}: {error}")
             else:
@@ -164,7 +165,8 @@ class Cache:
             entries = []
             for number, item in enumerate(data["entries"], 1):
                 where = f", entry {number}"
-                entries.append(Entry.from_json(item))
+                with contextlib.suppress(LaterReleaseError):
+                    entries.append(Entry.from_json(item))
         except (OSError, ValueError) as error:
             raise ArgumentError(f"cannot import {path}{where}: {error}") from error
         added = 0
@@ -178,10 +180,10 @@ class Cache:
                 self._write(entry)
                 self._remember(entry)
                 added += 1
-        return added, len(entries)
+        return added, len(data["entries"])
 
     def clear(self) -> int:
-        """Forget every choice and compiled plan; return how many files of choices were removed.
+        """Forget every choice, verdict and compiled plan; return how many searches were removed.
 
         Other files in the folder are left. Calls that are already prepared keep their choice.
         """
@@ -193,6 +195,7 @@ class Cache:
             with contextlib.suppress(OSError):
                 folder.rmdir()
         self.plans.clear()
+        self.verdicts.clear()
         self.answers.clear()
         self._memory.clear()
         return removed
@@ -203,7 +206,7 @@ def cache_for(setting: str | None) -> Cache:
     """The cache that a value of the variable stands for."""
     if setting is None:
         return Cache(platformdirs.user_cache_path("cudnn_select"))
-    return Cache(None if setting.strip().lower() in _OFF else setting)
+    return Cache(None if setting.strip().lower() in OFF else setting)
 
 
 def shared_cache() -> Cache:

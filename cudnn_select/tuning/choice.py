@@ -5,11 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+from ..errors import WrongResultError
 from ..text import aligned, format_size, format_time
 
-Source = Literal["heuristic", "timed", "stored", "pinned"]
+Origin = Literal["heuristic", "timed", "stored", "pinned"]
+
+#: The note of a trial that was dropped for its results.
+WRONG = "WRONG"
 
 _ROWS_SHOWN = 12
+# Host times are of plain launches. A replay takes about this share of that, or less.
+_REPLAYED = 1 / 3
 
 
 @dataclass(frozen=True)
@@ -24,9 +30,18 @@ class Trial:
     checked: bool = False
     notes: tuple[str, ...] = ()
 
+    @classmethod
+    def refused(cls, name: str, error: Exception) -> Trial:
+        return cls(name, dropped=str(error), notes=(WRONG,) * isinstance(error, WrongResultError))
+
     @property
     def cost(self) -> float:
-        return max(self.time or 0, self.host_time or 0)
+        """Calls in a row go at the pace of the slower side."""
+        return max(self.time or 0, self.host_cost)
+
+    @property
+    def host_cost(self) -> float:
+        return _REPLAYED * (self.host_time or 0)
 
     @property
     def remarks(self) -> str:
@@ -54,7 +69,7 @@ class Choice:
     name: str
     workspace: int
     time: float | None
-    source: Source
+    source: Origin
     ranking: tuple[Trial, ...]
 
     def __repr__(self) -> str:

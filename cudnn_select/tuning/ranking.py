@@ -12,6 +12,8 @@ from .choice import Trial
 NEAR_TIE = 0.01
 #: How far the host time of one candidate moves from run to run.
 HOST_NOISE = 0.35
+#: How far a device time may be off that was only screened.
+SCREENING_NOISE = 0.12
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,14 @@ class Ranking:
     trials: tuple[Trial, ...]
     effort: Effort
 
+    def for_today(self) -> tuple[Trial, ...]:
+        """The trials, led by any that host time kept back before launches were replayed."""
+        timed = [t for t in self.trials if t.time is not None and not t.dropped]
+        better = [t for t in timed if t.cost * (1 + SCREENING_NOISE) < timed[0].cost]
+        if not better:
+            return self.trials
+        return *best_first(better), *(trial for trial in self.trials if trial not in better)
+
 
 def near_best(trials: Iterable[Trial], margin: float, host_noise: float) -> list[Trial]:
     """The trials whose cost is within `margin` of the least, quickest on the device first.
@@ -53,7 +63,7 @@ def near_best(trials: Iterable[Trial], margin: float, host_noise: float) -> list
     """
     trials = list(trials)
     bound = (1 + margin) * min(trial.cost for trial in trials)
-    near = (t for t in trials if max(t.time or 0, (t.host_time or 0) / (1 + host_noise)) <= bound)
+    near = (t for t in trials if max(t.time or 0, t.host_cost / (1 + host_noise)) <= bound)
     return sorted(near, key=lambda trial: trial.time or 0)
 
 

@@ -10,15 +10,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from ..dtypes import DTYPES
 from ..errors import ArgumentError
 from ..geometry import LAYOUTS, MODES
-from ..problem import ITEMSIZE, PASSES, Padding, Pass, Shape, crossed
+from ..problem import PASSES, Padding, Pass, Shape, crossed
 from .layer import Layer
 
 REQUIRED = ("c", "size", "k", "kernel")
 _PER_AXIS = {"kernel": 1, "stride": 1, "dilation": 1, "output_padding": 0, "padding": (0, 0)}
-_DTYPES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
-_DTYPES |= {"float": "float32", "double": "float64", "fp64": "float64"}
+_ALIASES = {alias: dtype.name for dtype in DTYPES.values() for alias in dtype.aliases}
 
 
 class FieldError(ArgumentError):
@@ -111,16 +111,26 @@ def spreadsheet_text(text: str) -> str:
 
 PARSERS: dict[str, Callable[[str], Any]] = {
     "name": _name,
-    **{"n": _whole, "c": _whole, "size": _shape, "k": _whole, "kernel": _shape, "stride": _shape},
-    **{"padding": _padding, "dilation": _shape, "groups": _whole, "count": _whole},
+    "n": _whole,
+    "c": _whole,
+    "size": _shape,
+    "k": _whole,
+    "kernel": _shape,
+    "stride": _shape,
+    "padding": _padding,
+    "dilation": _shape,
+    "groups": _whole,
+    "count": _whole,
     "passes": _passes,
-    "dtype": _among(tuple(ITEMSIZE), _DTYPES),
+    "dtype": _among(tuple(DTYPES), _ALIASES),
     "layout": _among(LAYOUTS),
     "memory_order": _among(LAYOUTS),
     "transposed": _truth,
     "output_padding": lambda text: _shape(text, 0),
     "mode": _among(MODES),
-    **{"bias": _truth, "alpha": _real, "beta": _real},
+    "bias": _truth,
+    "alpha": _real,
+    "beta": _real,
     **dict.fromkeys(("allow_tf32", "deterministic", "strict_nan"), _truth),
 }
 

@@ -74,7 +74,10 @@ class Layer:
 
     def problem(self, pass_: Pass) -> Problem:
         return self.geometry.problem(
-            *(pass_, self.x_shape, self.w_shape, self.dtype or "float32"),
+            pass_,
+            self.x_shape,
+            self.w_shape,
+            self.dtype or "float32",
             channels_last=self.channels_last,
             bias=self.bias and pass_ == "forward",
             scaled=self.alpha != 1,
@@ -93,7 +96,15 @@ class Layer:
         g, p = geometry, problem
         c, k, size = (p.k, p.c, p.out_size) if g.transposed else (p.c, p.k, p.size)
         return cls(
-            *(p.n, c, size, k, p.kernel, g.stride, g.padding, g.dilation, g.output_padding),
+            p.n,
+            c,
+            size,
+            k,
+            p.kernel,
+            g.stride,
+            g.padding,
+            g.dilation,
+            g.output_padding,
             groups=g.groups,
             passes=(pass_,),
             transposed=g.transposed,

@@ -124,8 +124,15 @@ def _layer(node: Any, tensors: _Tensors, options: Mapping[str, Any]) -> Layer:
     if c != (first if transposed else second * groups):
         raise ValueError(f"its input has {c} channels, which its weights do not take")
     layer = Layer(
-        *(n, c, tuple(size), second * groups if transposed else first, tuple(kernel)),
-        *(stride, padding, dilation, extra),
+        n,
+        c,
+        tuple(size),
+        second * groups if transposed else first,
+        tuple(kernel),
+        stride,
+        padding,
+        dilation,
+        extra,
         groups=groups,
         transposed=transposed,
         bias=len(node.input) > 2 and bool(node.input[2]),

@@ -1,8 +1,8 @@
 import pytest
 
+from cudnn_select.runtime.cuda import cupy
+
 
 @pytest.fixture
 def cp():
-    import cupy
-
-    return cupy
+    return cupy()

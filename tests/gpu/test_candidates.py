@@ -4,18 +4,22 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from on_gpu import Case, first_precompiled, layer_for, plain
-from strategies import REWRITE_KINDS, depthwise_problems, problems, rewritten, sliding_tiles
+from on_gpu import Case, first_precompiled, layer_for, pinned, plain
+from strategies import (
+    REWRITE_KINDS,
+    depthwise_problems,
+    mma_tiles,
+    problems,
+    rewritten,
+    sliding_tiles,
+)
 
-from cudnn_select.candidates import depthwise, gemm
+from cudnn_select.candidates import gemm
+from cudnn_select.candidates.direct import tiled
 from cudnn_select.errors import UnsupportedError
 from cudnn_select.problem import PASSES
 
 pytestmark = pytest.mark.gpu
-
-
-def pinned(p, name, **options):
-    return layer_for(p, algo={p.pass_: name}, **options)
 
 
 @pytest.mark.parametrize("kind", REWRITE_KINDS)
@@ -40,7 +44,7 @@ def test_gemm(p):
 @given(p=depthwise_problems(), index=st.integers(0, 2))
 def test_depthwise(pass_, p, index):
     p = p.replace(pass_=pass_)
-    tiles = list(depthwise.propose(p, None))
+    tiles = list(tiled.propose(p, (), None))
     Case(p).check(pinned(p, tiles[index % len(tiles)].name))
 
 
@@ -50,6 +54,13 @@ def test_depthwise(pass_, p, index):
 def test_sliding(pass_, data):
     p, tile = data.draw(sliding_tiles(pass_))
     Case(p).check(pinned(p, tile.name))
+
+
+@settings(max_examples=24)
+@given(mma_tiles())
+def test_the_tensor_core_filter_gradient(drawn):
+    p, name = drawn
+    Case(p).check(pinned(p, name))
 
 
 @pytest.mark.parametrize("pass_", PASSES)

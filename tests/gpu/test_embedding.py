@@ -13,7 +13,7 @@ from reference import assert_close, blended, random_operands
 from cudnn_select import Cache, hosted
 from cudnn_select.interop import cupy_cudnn
 from cudnn_select.problem import PASSES
-from cudnn_select.tuning.timer import _spin
+from cudnn_select.tuning.search.timer import _spin
 
 pytestmark = pytest.mark.gpu
 
@@ -59,6 +59,74 @@ def test_the_stream_that_an_array_names_waits_for_our_work(cp):
         conv(case.a, case.b, out=ByInterface(case.old, theirs))
     with theirs:
         assert_close(case.old, case.expected, "float32")
+
+
+def test_an_out_whose_stream_cannot_be_named_is_finished_on_return(cp):
+    case, theirs = Case(plain()), cp.cuda.Stream(non_blocking=True)
+    conv = layer_for(case.p, algo="heuristic")
+    case.check(conv)
+    with cp.cuda.Stream(non_blocking=True) as ours:
+        _spin(0.2)
+        conv(case.a, case.b, out=ByDlpack(case.old, theirs))
+        assert ours.done
+
+
+@pytest.mark.parametrize("through", ["a layer", "cupy.cudnn"])
+def test_a_torch_out_on_another_stream_waits_for_our_work(cp, through):
+    torch = pytest.importorskip("torch")
+    case, conv = Case(plain()), layer_for(plain(), algo="heuristic")
+    options = {"auto_tune": False, "tensor_core": "never"}
+
+    def convolve(out):
+        if through == "a layer":
+            return conv(case.a, case.b, out=out)
+        return cupy_cudnn.convolution_forward(case.a, case.b, None, out, 1, 1, 1, 1, **options)
+
+    convolve(case.old)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        out = torch.zeros(case.expected.shape, device="cuda")
+        with cp.cuda.Stream(non_blocking=True) as ours:
+            _spin(0.2)
+            convolve(out)
+            assert not ours.done
+        assert_close(out.cpu().numpy(), case.expected, "float32")
+
+
+def test_a_lazily_negated_torch_view(cp):
+    torch = pytest.importorskip("torch")
+    case, conv = Case(plain()), layer_for(plain(), algo="heuristic")
+    x = torch.from_dlpack(case.a)
+    negated = torch.complex(x, x).conj().imag
+    assert negated.is_neg()
+    assert_close(conv(negated, case.b), -case.expected, "float32")
+    with pytest.raises(ValueError, match="out is a lazily negated view"):
+        conv(case.a, case.b, out=torch.from_dlpack(case.old)._neg_view())
+
+
+def test_a_jax_array_is_read_and_never_written():
+    if not find_spec("jax"):
+        pytest.skip("needs jax")
+    said = in_new_process("""
+        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+        import jax.numpy as jnp
+        from cudnn_select.interop import cupy_cudnn
+        x, w, out = jnp.ones((1, 1, 4)), jnp.ones((1, 1, 2)), jnp.zeros((1, 1, 3))
+        conv = Conv1d(algo="heuristic")
+        run = conv.prepare("forward", x.shape, w.shape, "float32")
+        for call in (
+            lambda: conv(x, w, out=out),
+            lambda: run.launch(x, w, out, workspace=cupy().empty(run.workspace, "uint8")),
+            lambda: cupy_cudnn.convolution_forward(
+                x, w, None, out, 0, 1, 1, 1, auto_tune=False, tensor_core="never"
+            ),
+        ):
+            try:
+                call()
+            except ValueError as error:
+                print("read-only" in str(error))
+        print(conv(x, w).sum(), out.sum())
+    """)
+    assert said.split() == ["True"] * 3 + ["6.0", "0.0"]
 
 
 def test_a_host_supplies_the_stream_and_all_memory(cp):

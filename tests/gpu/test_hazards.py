@@ -8,9 +8,9 @@ import pytest
 from on_gpu import first_precompiled
 
 from cudnn_select import Conv1d
-from cudnn_select.exercise import Exercise, make_layer
+from cudnn_select.cli.exercise import Exercise, make_layer
+from cudnn_select.dtypes import tolerance
 from cudnn_select.problem import OPERANDS
-from cudnn_select.tuning.check import tolerance
 from cudnn_select.workloads import load
 
 LAYERS = load.settled(load.read(str(Path(__file__).with_name("hazards.csv"))))

@@ -6,17 +6,20 @@ from on_gpu import Case, builder, layer_for, plain
 from reference import assert_close, convolve, random_array
 from strategies import problems
 
-from cudnn_select import Conv1d, Conv2d, CudnnSelectError
-from cudnn_select.candidates import registry
-from cudnn_select.candidates.engine import graph_of, objection
+from cudnn_select import Cache, Conv1d, Conv2d, CudnnSelectError
+from cudnn_select.candidates.cudnn.engine import compiles, graph_of, vet
+from cudnn_select.candidates.families import in_cudnn_order
+from cudnn_select.dtypes import DTYPES
 from cudnn_select.lowlevel import NumericalNote
-from cudnn_select.problem import ITEMSIZE, PASSES
-from cudnn_select.tuning.bench import GpuBench
+from cudnn_select.problem import PASSES
+from cudnn_select.program.epilogue import Epilogue
+from cudnn_select.tuning.audition import Audition
+from cudnn_select.tuning.search.bench import GpuBench
 
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.parametrize("precision", [*ITEMSIZE, "tf32"])
+@pytest.mark.parametrize("precision", [*DTYPES, "tf32"])
 @pytest.mark.parametrize("algo", ["heuristic", "timed", "classic:get"])
 @settings(max_examples=12)
 @given(data=st.data())
@@ -34,7 +37,7 @@ def test_groups(algo, p):
     Case(p).check(layer_for(p, algo=algo, time_budget=0.05))
 
 
-@pytest.mark.parametrize("precision", [*ITEMSIZE, "tf32"])
+@pytest.mark.parametrize("precision", [*DTYPES, "tf32"])
 @pytest.mark.parametrize("pass_", PASSES)
 def test_a_layer_large_enough_for_tensor_cores(pass_, precision):
     dtype = "float32" if precision == "tf32" else precision
@@ -62,28 +65,30 @@ def test_problems_that_cudnn_gets_wrong_or_refuses(p, algo):
 @settings(max_examples=60)
 @given(problems(kernels=(3, 3, 5), strides=(1, 1, 2), dtypes=("float16", "float32", "float64")))
 def test_every_engine_that_we_allow_passes_the_checks(p):
-    """The heuristic and pins are not checked as they run, so wrong engines must be barred."""
-    with GpuBench(p, builder(allow_tf32=True)) as bench:
-        ranked = list(registry.in_cudnn_order(p, bench.builder))
-        for candidate in {c.config.engine: c for c in reversed(ranked)}.values():
-            if registry.compiles(candidate, p, bench.builder):
+    """Where no check can run there are only the bars."""
+    rules = builder(allow_tf32=True)
+    with Audition(p, Epilogue(), rules.policy, Cache(None)).gate() as gate:
+        bench, ranked = GpuBench(gate, rules), list(in_cudnn_order(p, rules))
+        for candidate in {c.solver.config.engine: c for c in reversed(ranked)}.values():
+            if compiles(candidate, p, rules):
                 continue
             try:
-                launch = bench.prepare(candidate)
+                executable = bench.prepare(candidate)
             except CudnnSelectError:
                 continue
-            assert bench.fault(launch) is None, candidate.name
+            flaw = None if executable.program.suspect else bench.flaw(candidate, executable)
+            assert not (flaw and flaw.wrong), (candidate.name, flaw)
 
 
 @pytest.mark.parametrize("pass_", ["backward_data", "backward_filter"])
 def test_fft_engines_are_barred_from_uneven_padding(pass_):
     even, rules = plain(pass_, n=32, size=(7, 15)), builder()
-    engines = graph_of(even, rules, 1, 0).engines()
-    fft = [engine for engine in engines if NumericalNote.FFT in engine.numerical_notes]
+    fft = [e for e in graph_of(even, rules).engines() if NumericalNote.FFT in e.numerical_notes]
     assert fft
     for engine in fft:
-        assert objection(engine, even, rules) is None
-        assert "wrong results" in objection(engine, even.replace(padding=((1, 0), (0, 2))), rules)
+        assert vet(engine, even, rules) is None
+        with pytest.raises(CudnnSelectError, match="wrong results"):
+            vet(engine, even.replace(padding=((1, 0), (0, 2))), rules)
 
 
 def test_gradients_match_finite_differences(cp):
@@ -164,7 +169,7 @@ def test_an_empty_batch(cp):
     assert conv.backward_bias(y).get().tolist() == [0] * 4
 
 
-@pytest.mark.parametrize("dtype", ITEMSIZE)
+@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
 def test_the_bias_gradient(cp, layout, dtype):
     dy, conv = random_array((8, 24, 40, 24), dtype), Conv2d(layout=layout)
@@ -194,7 +199,7 @@ def test_sizes_a_b_a_on_a_depthwise_layer():
 
 
 def test_a_warm_call_uses_the_current_stream_and_does_not_wait(cp):
-    from cudnn_select.tuning.timer import _spin
+    from cudnn_select.tuning.search.timer import _spin
 
     case = Case(plain(bias=True))
     conv = layer_for(case.p, time_budget=0.05)

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,11 +10,13 @@ import pytest
 from on_gpu import Case, first_precompiled, in_new_process, layer_for, plain
 from reference import assert_close
 
-from cudnn_select import Cache, CudnnSelectWarning, calls, errors
+from cudnn_select import Cache, CudnnSelectWarning, errors
+from cudnn_select.calls import routes
 from cudnn_select.problem import PASSES
 from cudnn_select.runtime import capture
-from cudnn_select.tuning import pacing, selector
-from cudnn_select.tuning.bench import GpuBench
+from cudnn_select.runtime.context import this_thread
+from cudnn_select.tuning import modes, pacing
+from cudnn_select.tuning.search.bench import GpuBench
 
 pytestmark = pytest.mark.gpu
 
@@ -64,8 +67,10 @@ def test_imported_choices_are_checked_before_they_run(tmp_path, searches):
     (tmp_path / "export.json").write_text(here.export_text())
     there.merge(tmp_path / "export.json")
     assert not there.entries()[0].ranking.trials[0].checked
-    assert case.check(layer_for(case.p, cache=there, time_budget=0.05)).source == "stored"
-    assert Cache(there.path).entries()[0].ranking.trials[0].checked
+    choice = case.check(layer_for(case.p, cache=there, time_budget=0.05))
+    assert choice.source == "stored"
+    assert next(trial for trial in choice.ranking if trial.name == choice.name).checked
+    assert list((there.path / "verdicts").iterdir())
     assert len(searches) == 1
 
 
@@ -160,8 +165,9 @@ def test_a_captured_call_outlives_its_layer(cp, searches, pass_, kind, shape):
         stream.begin_capture(cp.cuda.runtime.streamCaptureModeGlobal)
         case.run(conv, case.old)
         graph = stream.end_capture()
+        choice = conv.choice(pass_)
         del conv
-        calls.per_thread.state.calls.clear()
+        this_thread.state.routes.clear()
         gc.collect()
         capture.release_finished()
         # Memory that the graph had let go of would be handed out again here.
@@ -170,6 +176,7 @@ def test_a_captured_call_outlives_its_layer(cp, searches, pass_, kind, shape):
         assert_close(case.old, case.expected, "float16")
         assert not any(other.get().any() for other in others)
     assert not searches
+    assert any(trial.checked for trial in choice.ranking)
 
 
 @pytest.mark.parametrize("algo", ["timed", "gemm"])
@@ -201,10 +208,48 @@ def test_a_graphs_workspace_is_released_with_it(cp):
         for _ in range(100):
             cp.cuda.Device().synchronize()
             time.sleep(0.01)  # the driver reports it from a thread of its own
-            capture.release_finished()
             if held not in capture._captures:
                 break
     assert held not in capture._captures
+
+
+def test_a_thread_that_ends_during_a_capture_does_not_spoil_it(cp):
+    case, used, go = Case(plain(kernel=1, pad=0)), threading.Event(), threading.Event()
+    convs = [layer_for(case.p, algo=algo) for algo in ("heuristic", "gemm")]
+
+    def work():
+        for conv in convs:
+            case.check(conv)
+        used.set()
+        go.wait(60)
+
+    (thread := threading.Thread(target=work)).start()
+    assert used.wait(60)
+    with cp.cuda.Stream() as stream:
+        stream.begin_capture(cp.cuda.runtime.streamCaptureModeGlobal)
+        case.run(convs[0], case.old)
+        go.set()
+        thread.join()
+        stream.end_capture().launch()
+        assert_close(case.old, case.expected, "float32")
+
+
+@pytest.mark.parametrize("kind", ["heuristic", "classic:get", "gemm", "transpose/", "split1/"])
+def test_each_kind_of_step_is_replayed(kind):
+    said = in_new_process(f"""
+        from cudnn_select.program import replay
+        for pass_ in ("forward", "backward_data", "backward_filter"):
+            case = Case(plain(pass_, kernel=1, pad=0, dtype="float16", bias=True))
+            kind = {kind!r}
+            conv = pinned(case.p, first_precompiled(case.p, kind[:-1]) if "/" in kind else kind)
+            for turn in range(12):
+                case.a *= -1
+                case.b *= -1
+                case.old[...] = np.nan
+                assert_close(case.run(conv, case.old), case.expected, "float16")
+        print(len(replay._recorded))
+    """)
+    assert int(said) >= 3
 
 
 def test_a_fork_gets_a_clear_error_and_exit_is_clean():
@@ -251,7 +296,7 @@ def test_an_interrupted_search_stores_nothing_and_spoils_nothing(monkeypatch):
 
 def test_adaptive_tunes_only_what_recurs(monkeypatch, searches):
     hours = iter(range(0, 10**9, 3600))
-    monkeypatch.setattr(selector, "PACER", pacing.Pacer(lambda: next(hours)))
+    monkeypatch.setattr(modes, "PACER", pacing.Pacer(lambda: next(hours)))
     case = Case(plain())
     conv = layer_for(case.p, algo="adaptive", cache=Cache(None), time_budget=0.05)
     for _ in range(200):
@@ -264,11 +309,11 @@ def test_adaptive_tunes_only_what_recurs(monkeypatch, searches):
 
 
 def test_prepared_calls_are_bounded(cp, monkeypatch):
-    monkeypatch.setattr(calls, "MOST_CALLS", 8)
+    monkeypatch.setattr(routes, "MOST_ROUTES", 8)
     conv, w = layer_for(plain(), algo="heuristic"), cp.ones((1, 1, 3, 3), "float32")
     for width in [*range(3, 30), 3]:
         assert conv(cp.ones((1, 1, 3, width), "float32"), w).get().max() == 9
-    assert len(calls.per_thread.state.calls) <= 8
+    assert len(this_thread.state.routes) <= 8
 
 
 def test_a_running_program_is_recorded(tmp_path, monkeypatch):

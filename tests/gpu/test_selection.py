@@ -7,14 +7,20 @@ from on_gpu import Case, builder, layer_for, plain
 from reference import assert_close
 
 from cudnn_select import Cache
-from cudnn_select.candidates import registry
+from cudnn_select.candidates.candidate import Candidate
+from cudnn_select.candidates.families import in_cudnn_order
+from cudnn_select.candidates.lowering import lower
 from cudnn_select.errors import UnsupportedError
+from cudnn_select.policy import Policy
 from cudnn_select.problem import PASSES
-from cudnn_select.runtime import streams
+from cudnn_select.program.epilogue import Epilogue
+from cudnn_select.program.steps import OUT, WORKSPACE, Kernel
 from cudnn_select.tuning.algo import MODES
-from cudnn_select.tuning.bench import GpuBench
+from cudnn_select.tuning.audition import Audition
+from cudnn_select.tuning.checking.scratch import over_range
 from cudnn_select.tuning.ranking import Effort
-from cudnn_select.tuning.search import Search
+from cudnn_select.tuning.search.bench import GpuBench
+from cudnn_select.tuning.search.score import Search
 
 pytestmark = pytest.mark.gpu
 
@@ -98,27 +104,23 @@ class Planted:
     def __init__(self, name):
         self.name = name
 
-    def prepare(self, problem, builder, alpha, beta):
-        right = next(registry.in_cudnn_order(problem, builder))
-        if self.name == "skips an edge":
-            shorter = problem.replace(n=problem.n - 1)
-            return right.prepare(shorter, builder, alpha, beta)
-        scalars = {"ignores beta": (alpha, 0), "ignores alpha": (1, beta)}
-        launch = right.prepare(problem, builder, *scalars.get(self.name, (alpha, beta)))
-
-        def run(context, a, b, out, bias, workspace):
-            launch.run(context, a, b, out, bias, workspace)
-            end = out + problem.nbytes("y")
-            spoiled = {
-                "overruns": end,
-                "underruns": out - 2,
-                "overruns its workspace": workspace + launch.workspace,
-                "spoils the last corner": end - 2,
-            }
-            if self.name in spoiled:
-                streams.set_bytes(spoiled[self.name], 0x48, 2)
-
-        return replace(launch, run=run)
+    def lower(self, p, epilogue, builder):
+        right = next(in_cudnn_order(p, builder))
+        changes = {"ignores beta": {"beta": 0}, "ignores alpha": {"alpha": 1}}.get(self.name, {})
+        part = p.replace(n=p.n - (self.name == "skips an edge"))
+        program = lower(right, part, epilogue._replace(**changes), builder)
+        spoiled = {
+            "overruns": OUT.plus(p.nbytes("y")),
+            "underruns": OUT.plus(-2),
+            "overruns its workspace": WORKSPACE.plus(program.workspace + program.workspace % 2),
+            "spoils the last corner": OUT.plus(p.nbytes("y") - 2),
+        }
+        if self.name not in spoiled:
+            return program
+        write = Kernel(
+            over_range("fill", p.dtype, 1), out=spoiled[self.name], epilogue=Epilogue(0, 8.5)
+        )
+        return replace(program, steps=(*program.steps, write))
 
 
 @pytest.mark.parametrize(
@@ -136,12 +138,12 @@ class Planted:
 )
 def test_a_faulty_candidate_is_dropped(name, accumulates, reason):
     p = plain(n=8, dtype="float16", channels_last=True, scaled=True, accumulates=accumulates)
-    with GpuBench(p, builder()) as bench:
-        search = Search(bench, Effort(1))
-        search.attempt(Planted(name))
+    with Audition(p, Epilogue(), Policy(), Cache(None)).gate() as gate:
+        search = Search(GpuBench(gate, builder()), Effort(1))
+        search.attempt(Candidate((), Planted(name)))
         (faulty,) = search.finish().trials
         assert reason in faulty.dropped
-        search.attempt(Planted("sound"))
+        search.attempt(Candidate((), Planted("sound")))
         winner = search.finish().trials[0]
     assert (winner.name, winner.checked) == ("sound", True)
 

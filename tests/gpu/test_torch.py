@@ -7,7 +7,9 @@ from hypothesis import strategies as st
 from reference import TOLERANCE
 from strategies import problems
 
+from cudnn_select.calls.prepared import Prepared
 from cudnn_select.conv import LAYERS
+from cudnn_select.errors import require
 
 torch = pytest.importorskip("torch")
 ours = pytest.importorskip("cudnn_select.interop.torch")
@@ -180,3 +182,52 @@ def test_determinism_keeps_pytorchs_convolution(models):
     with torch.backends.cudnn.flags(enabled=True, deterministic=True):
         assert torch.equal(model(x), plain(x))
     assert ours.report(model).count("not measured") == 2
+
+
+@pytest.fixture
+def our_launches(monkeypatch):
+    seen, launch = [], Prepared.launch
+    monkeypatch.setattr(Prepared, "launch", lambda *a, **k: seen.append(launch(*a, **k)))
+    return seen
+
+
+@pytest.mark.parametrize("through", ["conv2d", "accelerate"])
+def test_dispatch_modes_see_the_convolution(through, our_launches, monkeypatch):
+    from torch.fx.experimental.proxy_tensor import make_fx
+    from torch.utils.flop_counter import FlopCounterMode
+
+    monkeypatch.setattr("cudnn_select.interop.torch.contest.is_faster", lambda *_: True)
+    layer, x = nn.Conv2d(3, 4, 3, bias=False).cuda().double(), random(2, 3, 8, 8)
+    model = (
+        ours.accelerate(layer)
+        if through == "accelerate"
+        else lambda x: ours.conv2d(x, layer.weight)
+    )
+    y, counter = model(x), FlopCounterMode(display=False)
+    assert our_launches
+    our_launches.clear()
+    assert_near(make_fx(model)(x)(2 * x), 2 * y, "float64")
+    with counter:
+        model(x)
+        y.sum().backward()
+    assert counter.get_total_flops() == 3 * 2 * y.numel() * 27
+    assert not our_launches
+
+
+def test_with_cudnn_switched_off_pytorch_runs_it(our_launches):
+    x, w = (random(*shape, dtype=torch.float32) for shape in ((8, 64, 16, 16), (64, 64, 3, 3)))
+    with torch.backends.cudnn.flags(enabled=False, allow_tf32=True):
+        assert_near(ours.conv2d(x, w), F.conv2d(x.double(), w.double()), "float32")
+    assert not our_launches
+
+
+def test_what_no_engine_takes_goes_to_pytorch(our_launches, monkeypatch):
+    """As on a GPU without bfloat16."""
+    monkeypatch.setattr(
+        "cudnn_select.tuning.audition.lower_within_limit", lambda *_: require(False, "no")
+    )
+    tensors = random(3, 5, 7, 7, dtype=torch.bfloat16), random(6, 5, 3, 3, dtype=torch.bfloat16)
+    both = (with_gradients(module.conv2d, *tensors) for module in (ours, F))
+    for actual, expected in zip(*both, strict=True):
+        assert_near(actual, expected, "bfloat16")
+    assert not our_launches

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <csetjmp>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -18,7 +19,7 @@
 using std::max;
 using std::min;
 
-struct Index { int x, y; };
+struct Index { int x, y, z; };
 struct alignas(8) int2 { int x, y; };
 struct alignas(16) int4 { int x, y, z, w; };
 struct alignas(8) uint2 { unsigned x, y; };
@@ -61,17 +62,19 @@ template <int BYTES> void load_words(bool wanted, const void *from, unsigned *wo
 inline unsigned short float_to_half(float x) { return same_bits<unsigned short>(_Float16(x)); }
 template <typename Number> void atomicAdd(Number *to, Number value) { *to += value; }
 
-static ucontext_t scheduler, threads[256];
+static jmp_buf scheduler, threads[256];
 static bool finished[256];
 
-inline void __syncthreads() { swapcontext(&threads[threadIdx.x], &scheduler); }
+inline void __syncthreads() {
+    if (!_setjmp(threads[threadIdx.x])) _longjmp(scheduler, 1);
+}
 
 // A copy spoils its target at once and arrives as late as it may, which shows up a missing wait.
 struct Copy { const void *from; void *to; int group; };
 static std::vector<Copy> copies[256];
 static int copy_groups[256];
 
-inline void begin_copy(bool wanted, const void *from, void *to) {
+template <bool REUSED = false> void begin_copy(bool wanted, const void *from, void *to) {
     if ((size_t)to % 16 || (wanted && (size_t)from % 16)) abort();
     memset(to, 0x7f, 16);
     copies[threadIdx.x].push_back({wanted ? from : nullptr, to, copy_groups[threadIdx.x]});
@@ -96,36 +99,84 @@ template <typename Number> Number __shfl_xor_sync(unsigned, Number value, int di
     return value;
 }
 
+// What each thread of this one's warp has passed.
+template <typename Value> const Value *share(Value value) {
+    static Value values[256];
+    __syncthreads();
+    values[threadIdx.x] = value;
+    __syncthreads();
+    return values + threadIdx.x / 32 * 32;
+}
+
+inline void load_transposed(unsigned *to, const void *row) {
+    if ((size_t)row % 16) abort();
+    const auto rows = share((const unsigned short *)row) + threadIdx.x % 4 * 2;
+    for (int m = 0, column = threadIdx.x % 32 / 4; m < 4; ++m)
+        to[m] = join(rows[8 * m][column], rows[8 * m + 1][column]);
+    __syncthreads();
+}
+
+inline float element(unsigned pair, int k) {
+#ifdef BFLOAT16
+    return __uint_as_float(pair >> k % 2 * 16 << 16);
+#else
+    return half_to_float<false>(pair >> k % 2 * 16);
+#endif
+}
+
+inline void multiply_add(float *c, const unsigned *a, const unsigned *b) {
+    struct Parts { unsigned a[4], b[2]; };
+    const Parts *warp = share(Parts{{a[0], a[1], a[2], a[3]}, {b[0], b[1]}});
+    const int lane = threadIdx.x % 32;
+    for (int i = 0; i < 4; ++i)
+        for (int k = 0; k < 16; ++k)
+            c[i] += element(warp[lane / 4 * 4 + k % 8 / 2].a[k / 8 * 2 + i / 2], k)
+                * element(warp[(lane % 4 * 2 + i % 2) * 4 + k % 8 / 2].b[k / 8], k);
+}
+
+static void (*job)();
+
+static void resume() {
+    if (!_setjmp(scheduler)) _longjmp(threads[threadIdx.x], 1);
+}
+
+// Each thread gets its stack once, and then runs one job after another.
+static void start_threads() {
+    constexpr int STACK = 1 << 16;
+    static char stacks[256][STACK];
+    for (threadIdx.x = 0; threadIdx.x < 256; ++threadIdx.x) {
+        ucontext_t context;
+        getcontext(&context);
+        context.uc_stack = {stacks[threadIdx.x], 0, STACK};
+        makecontext(&context, +[] {
+            for (;; finished[threadIdx.x] = true) __syncthreads(), job();
+        }, 0);
+        if (!_setjmp(scheduler)) setcontext(&context);
+    }
+}
+
 template <typename First, typename Second>
 int run_grid(void (*kernel)(First, Second), First *first, Second *second, const int *launch) {
-    constexpr int STACK = 1 << 16, GUARD = 4096;
-    static std::vector<char> stacks(256 * STACK);
+    constexpr int GUARD = 4096;
     static struct { void (*kernel)(First, Second); First *first; Second *second; } call;
+    if (!job) start_threads();
     call = {kernel, first, second};
-    gridDim = {launch[0], launch[1]}, blockDim = {launch[2], 1};
-    std::vector<int4> shared((launch[3] + GUARD) / 16 + 1);
+    job = [] { call.kernel(*call.first, *call.second); };
+    gridDim = {launch[0], launch[1], launch[2]}, blockDim = {launch[3], 1, 1};
+    std::vector<int4> shared((launch[4] + GUARD) / 16 + 1);
     dynamic_shared = (unsigned char *)shared.data();
-    for (blockIdx.y = 0; blockIdx.y < gridDim.y; ++blockIdx.y)
-        for (blockIdx.x = 0; blockIdx.x < gridDim.x; ++blockIdx.x) {
-            memset(dynamic_shared, 0xff, launch[3] + GUARD);
-            for (int t = 0; t < blockDim.x; ++t) {
-                getcontext(&threads[t]);
-                threads[t].uc_stack = {&stacks[t * STACK], 0, STACK};
-                threads[t].uc_link = &scheduler;
-                finished[t] = false;
-                makecontext(&threads[t], +[] {
-                    call.kernel(*call.first, *call.second);
-                    finished[threadIdx.x] = true;
-                }, 0);
-            }
-            while (!std::all_of(finished, finished + blockDim.x, [](bool done) { return done; }))
-                for (threadIdx.x = 0; threadIdx.x < blockDim.x; ++threadIdx.x)
-                    if (!finished[threadIdx.x]) swapcontext(&scheduler, &threads[threadIdx.x]);
-            for (int t = 0; t < blockDim.x; ++t)
-                if (!copies[t].empty()) abort();
-            for (int i = 0; i < GUARD; ++i)
-                if (dynamic_shared[launch[3] + i] != 0xff) return 1;
-        }
+    for (int block = 0; block < gridDim.x * gridDim.y * gridDim.z; ++block) {
+        blockIdx = {block % gridDim.x, block / gridDim.x % gridDim.y, block / gridDim.x / gridDim.y};
+        memset(dynamic_shared, 0xff, launch[4] + GUARD);
+        std::fill_n(finished, blockDim.x, false);
+        while (!std::all_of(finished, finished + blockDim.x, [](bool done) { return done; }))
+            for (threadIdx.x = 0; threadIdx.x < blockDim.x; ++threadIdx.x)
+                if (!finished[threadIdx.x]) resume();
+        for (int t = 0; t < blockDim.x; ++t)
+            if (!copies[t].empty()) abort();
+        for (int i = 0; i < GUARD; ++i)
+            if (dynamic_shared[launch[4] + i] != 0xff) return 1;
+    }
     return 0;
 }
 

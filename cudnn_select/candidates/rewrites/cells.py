@@ -6,16 +6,12 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
-from ...problem import ITEMSIZE, Problem, Role, Shape, ceil_div, dense_strides, round_up
-from ...runtime.kernels import THREADS, KernelCall, Source, divisor, widest_vector
-from ..sums import KERNELS
+from ...dtypes import DTYPES
+from ...problem import Problem, Role, Shape, ceil_div, dense_strides, in_3d, round_up
+from ...program.kernels import THREADS, KernelCall, Source, divisor, widest_vector
 
 _ENOUGH_BLOCKS = 2048
 _TILE_BYTES = 16384
-
-
-def in_3d(values: Shape, fill: int = 1) -> Shape:
-    return (fill,) * (3 - len(values)) + values
 
 
 def digit(stride: int, extent: int) -> tuple[Any, ...]:
@@ -24,7 +20,7 @@ def digit(stride: int, extent: int) -> tuple[Any, ...]:
 
 @dataclass(frozen=True)
 class Cells:
-    """One tensor's plain and folded forms; kernels/cells.cuh gives the relation.
+    """One tensor's plain and folded forms; cells.cuh gives the relation.
 
     A cell's channels are ordered (place, channel) or (channel, place) as the plain tensor is, so
     that both forms have the same runs of neighbouring elements.
@@ -51,11 +47,15 @@ class Cells:
         size, ones = tuple(space), (1,) * problem.rank
         last = problem.channels_last or channels == 1
         last |= prod(size) == 1 and not changes.get("planar")
-        whole = cls(
-            *(problem.dtype, problem.alignment, n, 1, channels, size, last),
-            *(ones, ones, (0,) * problem.rank, size, channels),
-        )
-        return replace(whole, **changes)
+        fields: dict[str, Any] = {
+            "groups": 1,
+            "channels": channels,
+            "size": size,
+            "channels_last": last,
+        }
+        fields |= {"cell": ones, "step": ones, "lead": (0,) * problem.rank}
+        fields |= {"count": size, "width": channels}
+        return cls(problem.dtype_of(role), problem.alignment, n, **fields | changes)
 
     @property
     def used(self) -> int:
@@ -83,31 +83,30 @@ class Cells:
         size = in_3d(self.size)
         plain = dense_strides((1, self.groups * self.channels, *size), self.channels_last)
         channel_stride, *place_strides = self.inner_strides
+        sizes = map(in_3d, (self.size, self.step, self.count, self.cell))
         axes = [
             (divisor(s), divisor(step), divisor(count), digit(place, cell), lead, stride)
-            for s, step, count, place, cell, lead, stride in zip(
-                *(size, in_3d(self.step), in_3d(self.count), place_strides, in_3d(self.cell)),
-                *(in_3d(self.lead, 0), plain[2:]),
-                strict=True,
+            for s, step, count, cell, place, lead, stride in zip(
+                *sizes, place_strides, in_3d(self.lead, 0), plain[2:], strict=True
             )
         ]
         counts = map(divisor, (self.width, self.groups, self.channels))
         return axes, digit(channel_stride, self.channels), *counts, self.used, *plain[:2]
 
     def _source(self, name: str, vector: int, **macros: int) -> Source:
-        return Source(KERNELS / name, self.dtype, (("VECTOR", vector), *macros.items()))
+        return Source.beside(__file__, name, self.dtype, VECTOR=vector, **macros)
 
     def _run_vector(self) -> int:
         """The widest access that stays within one run, aligned on both sides."""
         run = self.channels if self.channels_last else 1
         along = [values[-1] * run for values in (self.cell, self.step, self.lead, self.size)]
         counts = [run] if self.channels_last and self.groups > 1 else along
-        return widest_vector(ITEMSIZE[self.dtype], self.alignment, self.width, *counts)
+        return widest_vector(DTYPES[self.dtype].itemsize, self.alignment, self.width, *counts)
 
     @property
     def _transposes(self) -> bool:
         """Whether the runs are too short to gather: under 32 bytes, which is one sector."""
-        short = self.cell[-1] * ITEMSIZE[self.dtype] < 32
+        short = self.cell[-1] * DTYPES[self.dtype].itemsize < 32
         return short and not self.channels_last and not self.planar
 
     def inward(self) -> KernelCall:
@@ -120,7 +119,7 @@ class Cells:
         columns = count[2] * self.groups * self.width // vector
         blocks, walk = self._walk(self.n * count[0] * count[1], columns, vector)
         source = self._source("gather.cu", vector)
-        return KernelCall(source, "pack", (blocks, 1), (self._fields(), walk))
+        return KernelCall(source, "pack", (blocks,), (self._fields(), walk))
 
     def outward(self) -> KernelCall:
         if self._transposes:
@@ -138,7 +137,7 @@ class Cells:
         )
         rest = divisor(outer), divisor(inner), folded[2:], folded[0], channel_stride
         source = self._source("gather.cu", vector)
-        return KernelCall(source, "unpack", (blocks, 1), (self._fields(), walk, rest))
+        return KernelCall(source, "unpack", (blocks,), (self._fields(), walk, rest))
 
     def _walk(self, rows: int, columns: int, vector: int) -> tuple[int, tuple[Any, ...]]:
         def idle(lanes: int) -> float:
@@ -146,7 +145,7 @@ class Cells:
 
         lanes = min([min(columns, THREADS), 128, 64], key=lambda lanes: round(idle(lanes), 1))
         strips, down = ceil_div(columns, lanes), THREADS // lanes
-        batch = 4 if vector * ITEMSIZE[self.dtype] == 16 else 8
+        batch = 4 if vector * DTYPES[self.dtype].itemsize == 16 else 8
         # More rows a thread spread its index arithmetic thinner, but leave fewer blocks.
         batches = max(1, min(4, strips * rows // (down * batch * _ENOUGH_BLOCKS)))
         block_rows = min(THREADS, down * batch * batches)
@@ -154,7 +153,7 @@ class Cells:
         return strips * ceil_div(rows, block_rows), walk
 
     def _tiled(self, name: str, cover: Shape) -> KernelCall:
-        itemsize, columns = ITEMSIZE[self.dtype], self.groups * self.width
+        itemsize, columns = DTYPES[self.dtype].itemsize, self.groups * self.width
         vector = widest_vector(itemsize, self.alignment, columns)
         lane_bits = min(3, self.cell[-1].bit_length() - 1)
         most = min(THREADS, max(64, 32 << lane_bits))
@@ -165,12 +164,10 @@ class Cells:
         word = max(1, 4 // itemsize)
         pitch = (ceil_div(width, word) | 1) * word
         rows, strips = self.n * prod(cover), ceil_div(columns, width)
-        fields = (
-            *(self._fields(), [divisor(count) for count in in_3d(cover)], rows, columns),
-            *(divisor(strips), divisor(width // vector), row_bits, lane_bits, pitch),
-        )
+        matrix = [divisor(count) for count in in_3d(cover)], rows, columns, divisor(strips)
+        fields = self._fields(), matrix, divisor(width // vector), row_bits, lane_bits, pitch
         shared = 16 * width + ((4 + pitch * itemsize) << row_bits)
-        grid = strips * ceil_div(rows, 1 << row_bits), 1
+        grid = (strips * ceil_div(rows, 1 << row_bits),)
         pixels = self.groups == 1 and max(self.cell) == 1 and cover == self.size
         source = self._source("tiles.cu", vector, PIXELS=int(pixels and not any(self.lead)))
         return KernelCall(source, name, grid, fields, shared)

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from ...errors import require
 from ...geometry import ADJOINT
 from ...problem import Problem
-from ..base import require
-from ..recipe import Recipe, Rewrite, restate
+from ..candidate import Chain
 from .cells import Cells
+from .recipe import Recipe, restate
 from .weights import Weights
 
 
@@ -35,7 +36,7 @@ class Flip:
         return restate(p, inner, {"w": weights}, roles={"x": "y", "w": "w", "y": "x"})
 
 
-def propose(problem: Problem) -> Iterator[tuple[Rewrite, ...]]:
+def propose(problem: Problem) -> Iterator[Chain]:
     if max(problem.kernel) > 1:  # a 1x1 kernel is the same matrix product either way
         yield (Flip(),)
 

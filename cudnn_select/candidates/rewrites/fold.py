@@ -22,12 +22,12 @@ from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple
 
-from ...errors import ArgumentError, UnsupportedError
+from ...errors import ArgumentError, UnsupportedError, require
 from ...problem import Problem, Role, Shape, ceil_div, crossed, round_up
-from ..base import require
-from ..recipe import Mover, Recipe, Rewrite, restate
+from ..candidate import Chain
 from .cells import Cells, mover
 from .flip import Flip
+from .recipe import Mover, Recipe, restate
 from .weights import Weights
 
 CHANNEL_MULTIPLE = 8
@@ -108,9 +108,19 @@ class Fold:
 
         x = cells("x", cell, lead=lead, count=size)
         k = p.groups * cells("y", self.block).width
+        # Each output of a block sums a part of the filter gradient.
+        wide = p.wide or (p.written == "w" and p.number.narrow and max(self.block) > 1)
         inner = p.replace(
-            **{"c": p.groups * x.width, "k": k, "size": size, "kernel": kernel, "stride": stride},
-            **{"padding": padding, "dilation": dilation, "channels_last": True, "mirrored": False},
+            c=p.groups * x.width,
+            k=k,
+            size=size,
+            kernel=kernel,
+            stride=stride,
+            padding=padding,
+            dilation=dilation,
+            channels_last=True,
+            mirrored=False,
+            wide=wide,
         )
         y = cells("y", self.block, count=inner.out_size)
         same_size = inner.elements("w") == p.elements("w") and max(self.block) == 1
@@ -160,7 +170,7 @@ def _folds(p: Problem) -> Iterator[Fold]:
             yield Fold("block", block)
 
 
-def propose(problem: Problem) -> Iterator[tuple[Rewrite, ...]]:
+def propose(problem: Problem) -> Iterator[Chain]:
     """Every fold worth an estimate, of the problem and of its flip."""
     yield from ((fold,) for fold in _folds(problem))
     if max(problem.kernel) > 1 and problem.written != "w":

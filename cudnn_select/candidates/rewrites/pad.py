@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ...problem import Problem
-from ..recipe import Recipe, Rewrite, restate
+from ..candidate import Chain
 from .cells import Cells, mover
+from .recipe import Recipe, restate
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Pad:
         return restate(p, p.replace(size=size, padding=((0, 0),) * p.rank), {"x": mover(cells)})
 
 
-def propose(problem: Problem) -> Iterator[tuple[Rewrite, ...]]:
+def propose(problem: Problem) -> Iterator[Chain]:
     if not problem.evenly_padded:
         yield (Pad(),)
 

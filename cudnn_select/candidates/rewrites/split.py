@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from math import gcd
 
-from ...errors import ArgumentError
+from ...errors import ArgumentError, require
 from ...problem import Problem, Role, ceil_div
-from .. import sums
-from ..base import require
-from ..recipe import Copy, Recipe, Ref, Solve, keeps_alpha
+from ...program.epilogue import Epilogue
+from ...program.kernels import is_small
+from ...program.sums import sum_partials
+from .recipe import Copy, Place, Recipe, Solve, into_temporary
 
 MOST_PARTS = 1024
 
@@ -29,25 +32,40 @@ class Split:
         require(ceil_div(p.n, self.samples) <= MOST_PARTS, f"it makes over {MOST_PARTS} parts")
         x_bytes, y_bytes = p.nbytes("x") // p.n, p.nbytes("y") // p.n
         part = p.replace(alignment=gcd(p.alignment, x_bytes * self.samples, y_bytes * self.samples))
-        summed, count = p.written == "w", p.elements("w")
+        summed, count, sums = p.written == "w", p.elements("w"), p.number.sums
         if summed:
-            part = part.replace(accumulates=False, scaled=keeps_alpha(p))
-        weights, total = Ref("part" if summed else "w"), Ref("sum")
+            part = into_temporary(part.replace(wide=p.number.narrow))
         steps: list[Solve | Copy] = []
         for start in range(0, p.n, self.samples):
-            tensors: dict[Role, Ref] = {
-                "x": Ref("x", start * x_bytes),
-                "w": weights,
-                "y": Ref("y", start * y_bytes),
+            tensors: dict[Role, Place] = {
+                "x": Place("x", start * x_bytes),
+                "w": Place("w" if not summed else "part" if start else "sum"),
+                "y": Place("y", start * y_bytes),
             }
             steps.append(Solve(part.replace(n=min(self.samples, p.n - start)), tensors))
-            if summed:
-                steps.append(Copy(sums.accumulate(p.dtype, count, start == 0), weights, total))
+            if summed and start:
+                add = functools.partial(sum_partials, sums, count, 1)
+                steps.append(Copy(add, Place("part"), Place("sum"), Epilogue(beta=1.0)))
         if not summed:
             return Recipe(tuple(steps), {})
-        finish = sums.sum_partials(p.dtype, count, 1)
-        steps.append(Copy(finish, total, Ref("w"), last=True, scales=not part.scaled))
-        return Recipe(tuple(steps), {"part": p.nbytes("w"), "sum": count * sums.sum_size(p.dtype)})
+        finish = functools.partial(sum_partials, p.dtype_of("w"), count, 1)
+        steps.append(Copy(finish, Place("sum"), Place("w"), None))
+        return Recipe(tuple(steps), dict.fromkeys(("part", "sum"), part.nbytes("w")))
+
+
+def splits(problem: Problem) -> Iterator[Split]:
+    """Ever smaller parts of the batch."""
+    samples = problem.n
+    while samples > 1 and ceil_div(problem.n, ceil_div(samples, 2)) <= MOST_PARTS:
+        samples = ceil_div(samples, 2)
+        yield Split(samples)
+
+
+def split_if_huge(problem: Problem) -> tuple[Split, ...]:
+    """The largest parts that 32 bits can index, if the whole is past that and such parts exist."""
+    if is_small(problem):
+        return ()
+    return next(((s,) for s in splits(problem) if is_small(problem.replace(n=s.samples))), ())
 
 
 def parse(name: str) -> Split | None:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from ...errors import require
 from ...problem import Problem
-from ..base import require
-from ..recipe import Recipe, Rewrite, restate
+from ..candidate import Chain
 from .cells import Cells
+from .recipe import Recipe, restate
 from .transpose import Transpose
 
 
@@ -32,7 +33,7 @@ class Subsample:
         return restate(p, inner, {"x": cells})
 
 
-def propose(problem: Problem) -> Iterator[tuple[Rewrite, ...]]:
+def propose(problem: Problem) -> Iterator[Chain]:
     yield (Subsample(),)
     if not problem.channels_last:
         yield Subsample(), Transpose()

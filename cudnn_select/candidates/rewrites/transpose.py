@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 from math import prod
 
 from ...problem import ROLES, Problem, Role
-from ...runtime.kernels import KernelCall
-from ..recipe import Mover, Recipe, Rewrite, restate
+from ...program.kernels import KernelCall
+from ..candidate import Chain
 from .cells import Cells
+from .recipe import Mover, Recipe, restate
 
 
 @dataclass(frozen=True)
@@ -43,9 +44,9 @@ class Transpose:
         return restate(problem, inner, {role: _mover(problem, role) for role in ROLES})
 
 
-def propose(problem: Problem) -> Iterator[tuple[Rewrite, ...]]:
+def propose(problem: Problem) -> Iterator[Chain]:
     # Tensor cores want channels last, and the engines without them channels first.
-    if not problem.channels_last or problem.itemsize > 2 or problem.groups > 1:
+    if not problem.channels_last or not problem.number.narrow or problem.groups > 1:
         yield (Transpose(),)
 
 

@@ -5,10 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from math import prod
 
-from ...problem import Problem, Shape, ceil_div, dense_strides
-from ...runtime.kernels import THREADS, KernelCall, Source, divisor
-from ..sums import KERNELS
-from .cells import Cells, digit, in_3d
+from ...problem import Problem, Shape, ceil_div, dense_strides, in_3d
+from ...program.kernels import THREADS, KernelCall, Source, divisor
+from .cells import Cells, digit
 
 
 def _layout(problem: Problem) -> tuple[Shape, Shape]:
@@ -22,7 +21,7 @@ def _layout(problem: Problem) -> tuple[Shape, Shape]:
 
 @dataclass(frozen=True)
 class Weights:
-    """How the inner problem's weights follow from the outer's; kernels/weights.cu says how.
+    """How the inner problem's weights follow from the outer's; weights.cu says how.
 
     `rows` and `columns` are the cells of the inner problem's y and x. With `swapped`, the outer
     weights have their two channel axes the other way round.
@@ -61,12 +60,11 @@ class Weights:
             for d in range(3)
         ]
         channels = [digit(cells.inner_strides[0], cells.channels) for cells in (rows, columns)]
-        fields = (
-            *(axes, digits[:3], channels, rows.used, columns.used, read[:3]),
-            *(int(self.mirrored), count, lane_bits),
-        )
-        grid = ceil_div(count, THREADS >> lane_bits), 1
-        return KernelCall(Source(KERNELS / "weights.cu", self.outer.dtype), name, grid, fields)
+        fields = axes, digits[:3], channels, rows.used, columns.used, read[:3], int(self.mirrored)
+        dtype, wide = self.outer.dtype_of("w"), int(self.inner.wide)
+        source = Source.beside(__file__, "weights.cu", dtype, WIDE=wide)
+        grid = (ceil_div(count, THREADS >> lane_bits),)
+        return KernelCall(source, name, grid, (fields, count, lane_bits))
 
     def inward(self) -> KernelCall:
         return self._call("fold_weights", _layout(self.inner), self._outer_layout()[1], 0)

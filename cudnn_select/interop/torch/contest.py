@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import torch
 
 from ...errors import CudnnSelectError
-from ...tuning import timer
-from ...tuning.timer import Timing
+from ...tuning.search import timer
+from ...tuning.search.timer import Timing
 from .functional import Arguments, Convolver, pytorchs, repeater, state
 from .fused import fuse
 from .passes import Passes, Tensor, as_host, passes_for

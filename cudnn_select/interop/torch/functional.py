@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from ...errors import ArgumentError, ArgumentTypeError
 from ...problem import Shape
 from . import autograd
-from .passes import Spec, Tensor, passes_for
+from .passes import Spec, Tensor, is_pytorchs_to_run, passes_for
 
 Ints = int | Sequence[int]
 Convolver = Callable[[Tensor, Tensor, Tensor | None], Tensor]
@@ -50,9 +50,10 @@ def pytorchs(x: Tensor, w: Tensor, bias: Tensor | None, a: Arguments) -> Tensor:
 
 
 def is_transformed() -> bool:
-    """Whether a trace, vmap or forward-mode differentiation must see each operator."""
+    """Whether PyTorch must see each operator, as under a trace, vmap or forward-mode gradients."""
     return (
-        torch._C._get_tracing_state() is not None
+        is_pytorchs_to_run()
+        or torch._C._get_tracing_state() is not None
         or torch._C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0
     )

@@ -6,17 +6,19 @@ a node each, than on the convolution. Here each of those is only a launch.
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from ...candidates import casts, sums
+from ...lowlevel.driver import relaxed_capture
 from ...problem import ALIGNMENT, Shape, round_up
-from ...runtime.context import current_context
-from ...runtime.kernels import INDEX_LIMIT, KernelCall
+from ...program.bias import bias_gradient
+from ...program.executable import Executable
+from ...program.kernels import INDEX_LIMIT
+from ...runtime.context import current_context, this_thread
 from ...runtime.memory import WORKSPACE_ALIGNMENT
+from . import casts
 from .functional import Arguments, Statement, is_transformed, pytorchs
 from .passes import (
     NO_MEMORY,
@@ -26,18 +28,11 @@ from .passes import (
     current_stream,
     dtype_name,
     free,
+    is_pytorchs_to_run,
     reserve,
 )
 
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
-
-
-class _Bound(threading.local):
-    """Each thread's own launchers of some kernels."""
-
-    def __init__(self, kernels: dict[str, KernelCall]) -> None:
-        current_context()  # binds CUDA to a new thread
-        self.launchers = {name: kernel.bind() for name, kernel in kernels.items()}
 
 
 class Fused:
@@ -67,22 +62,30 @@ class Fused:
         }
         self._launches = {name: prepared.launch for name, prepared in self.prepared.items()}
 
-        kernels, count, name = {}, w.numel(), dtype_name(dtype)
+        self._programs, count, name = {}, w.numel(), dtype_name(dtype)
         backward = [p.workspace for pass_, p in self.prepared.items() if pass_ != "forward"]
         if biased:
-            kernels["sum"] = sums.sum_channels(name, passes.y_shape, spec.channels_last)
-            parts = kernels["sum"].grid[1]
-            kernels["total"] = sums.sum_partials(dtype_name(w.dtype), self._channels, parts)
-            backward.append(self._channels * parts * sums.sum_size(name))
+            program = bias_gradient(name, dtype_name(w.dtype), passes.y_shape, spec.channels_last)
+            self._programs["sum"] = program
+            backward.append(program.workspace)
         if self._casts:
-            kernels["narrow"] = casts.narrow_both(name, count, self._channels * biased)
-            kernels["widen"] = casts.widen(name, count)
-        self._bound = _Bound(kernels)
+            self._programs["narrow"] = casts.narrow_both(name, count, self._channels * biased)
+            self._programs["widen"] = casts.widen(name, count)
+        self._by_thread: dict[object, dict[str, Executable]] = {}
         self._w_bytes, self._copy_size = count * dtype.itemsize, count + self._channels * biased
         self._forward_room = self.prepared["forward"].workspace
         # The 16-bit filter gradient lies after the workspace.
         self._dw_offset = round_up(max(backward, default=0), WORKSPACE_ALIGNMENT)
         self._backward_room = self._dw_offset + self._w_bytes * self._casts
+
+    def _helpers(self) -> dict[str, Executable]:
+        """This thread's own."""
+        if (found := self._by_thread.get(this_thread.state)) is None:
+            context = current_context()
+            with relaxed_capture():
+                found = {name: Executable(each, context) for name, each in self._programs.items()}
+            self._by_thread[this_thread.state] = found
+        return found
 
     def _dense(self, shape: Shape) -> tuple[Shape, Shape]:
         return shape, torch.empty(shape, device="meta", memory_format=self._format).stride()
@@ -106,7 +109,7 @@ class Fused:
         if self._casts:
             w = x.new_empty(self._copy_size)
             copy_at = w.data_ptr()
-            self._bound.launchers["narrow"](stream, w_at, bias_at, copy_at, 0)
+            self._helpers()["narrow"].launch(stream, (w_at, bias_at, copy_at, 0, 0))
             w_at, bias_at = copy_at, bias_at and copy_at + self._w_bytes
         y = x.new_empty_strided(*self._y)
         room = self._forward_room and reserve(self._forward_room, stream)
@@ -121,21 +124,20 @@ class Fused:
 
     def backward(self, g: Tensor, x: Tensor, w: Tensor, needed: Sequence[bool]) -> Gradients | None:
         """None if this is PyTorch's to run."""
-        if type(g) is not Tensor or not torch._C._has_storage(g):  # as under vmap
+        if type(g) is not Tensor or not torch._C._has_storage(g) or is_pytorchs_to_run():
             return None
         # Hooks on saved tensors may hand them back in another order.
         g, x = g.contiguous(memory_format=self._format), x.contiguous(memory_format=self._format)
         w = w.contiguous() if self._casts else w.contiguous(memory_format=self._format)
         if not (_ordinary(g, x) and _ordinary(w, w)):
             return None
-        stream, launchers, g_at = current_stream(self._index), self._bound.launchers, g.data_ptr()
+        stream, helpers, g_at = current_stream(self._index), self._helpers(), g.data_ptr()
         dx = dw = db = None
         room = self._backward_room and reserve(self._backward_room, stream)
         try:
             if needed[2]:
                 db = g.new_empty(self._channels, dtype=self._parameter_dtype)
-                launchers["sum"](stream, g_at, 0, room, 0)
-                launchers["total"](stream, room, 0, db.data_ptr(), 0)
+                helpers["sum"].launch(stream, (g_at, 0, db.data_ptr(), 0, room))
             if needed[1]:
                 dw = g.new_empty_strided(*self._w, dtype=self._parameter_dtype)
                 dw_at = room + self._dw_offset if self._casts else dw.data_ptr()
@@ -143,7 +145,7 @@ class Fused:
                     x.data_ptr(), g_at, dw_at, bias=0, workspace=room, stream=stream
                 )
                 if self._casts:
-                    launchers["widen"](stream, dw_at, 0, dw.data_ptr(), 0)
+                    helpers["widen"].launch(stream, (dw_at, 0, dw.data_ptr(), 0, 0))
             if needed[0]:
                 dx = g.new_empty_strided(*self._x)
                 self._launches["backward_data"](
@@ -200,7 +202,7 @@ def fuse(
     stated: Statement,
     arguments: Arguments,
 ) -> Fused | None:
-    """None if the call needs more than this can do, or if a choice is only a makeshift."""
+    """None if the call needs more than this can do, or if a choice is only a stopgap."""
     x, w, bias = given
     fits = (
         stated.x.shape == x.shape

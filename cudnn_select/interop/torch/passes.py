@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 
 from ...bounded import Bounded
+from ...calls.prepared import Prepared
 from ...conv import LAYERS
-from ...errors import InstallationError, OutOfMemoryError
-from ...prepared import Prepared
+from ...errors import InstallationError, OutOfMemoryError, UnsupportedError
 from ...problem import ALIGNMENT, Shape
 from ...runtime.host import hosted
 
@@ -57,6 +57,11 @@ def flags() -> tuple[bool, bool]:
     return tf32, cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
 
 
+def is_pytorchs_to_run() -> bool:
+    """Whether cuDNN is switched off, or a dispatch mode is watching, to which we are invisible."""
+    return not _cudnn_enabled() or _dispatch_modes() > 0 or _is_included(_PRE_DISPATCH)
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
@@ -71,6 +76,10 @@ def _unwrapped(name: str) -> Callable[..., Any]:
 
 
 current_stream = _unwrapped("_cuda_getCurrentRawStream")
+_cudnn_enabled = _unwrapped("_get_cudnn_enabled")
+_dispatch_modes = _unwrapped("_len_torch_dispatch_stack")
+_is_included = _unwrapped("_dispatch_tls_is_dispatch_key_included")
+_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 current_device = _unwrapped("_cuda_getDevice")
 reserve = _unwrapped("_cuda_cudaCachingAllocator_raw_alloc")
 free = _unwrapped("_cuda_cudaCachingAllocator_raw_delete")
@@ -121,13 +130,15 @@ class Passes:
         return found
 
     def run(self, pass_: str, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
-        if pass_ in self.theirs:
+        if pass_ in self.theirs or is_pytorchs_to_run():
             return self.run_theirs(pass_, a, b, bias)
         try:
             return self.run_ours(pass_, a, b, bias)
         except NO_MEMORY:
             if self._deterministic:
                 raise
+        except UnsupportedError:  # as with bfloat16 before Ampere
+            self.theirs |= {pass_}
         return self.run_theirs(pass_, a, b, bias)  # which looks for a plan that fits
 
     def run_ours(self, pass_: str, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
@@ -170,6 +181,6 @@ _known: Bounded[object, Passes] = Bounded(512)
 
 
 def passes_for(spec: Spec, like: Tensor, selective: bool) -> Passes:
-    """The shared passes under PyTorch's current flags. Only `selective` ones get any `theirs`."""
+    """The shared passes under PyTorch's current flags. Only `selective` ones lose races."""
     key = spec, like.dtype, like.device, selective, *(settings := flags())
     return _known.get(key) or _known.put(key, Passes(spec, like.dtype, *settings))

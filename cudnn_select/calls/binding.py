@@ -1,0 +1,193 @@
+"""Checks a call's arrays against a layer, and binds them to a problem and its choice."""
+
+from __future__ import annotations
+
+import weakref
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from ..candidates import registry
+from ..errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    CudnnError,
+    OutOfMemoryError,
+    UnsupportedError,
+)
+from ..geometry import Geometry
+from ..lowlevel.native import dtype_name
+from ..problem import OPERANDS, Pass, Problem, Role, Shape
+from ..program.bias import bias_gradient
+from ..program.epilogue import Epilogue
+from ..program.executable import Executable
+from ..runtime.arrays import Array, Form, is_channels_last, numpy_dtype
+from ..runtime.context import current_context
+from ..tuning.audition import Ready
+from ..tuning.choice import Choice
+from ..tuning.modes import Tuner
+from ..workloads import record
+from ..workloads.fields import as_flags
+from ..workloads.layer import Layer
+from .routes import Request, Route
+
+#: What each pass of a layer calls its two inputs.
+NAMES = {
+    "forward": ("x", "w"),
+    "backward_data": ("dy", "w"),
+    "backward_filter": ("x", "dy"),
+    "backward_bias": ("dy", "dy"),
+}
+
+
+def common_dtype(request: Request) -> str:
+    first, second = NAMES[request.pass_]
+    try:
+        dtype = dtype_name(request.a.dtype)
+    except ArgumentTypeError as error:
+        raise ArgumentTypeError(f"{first}: {error}; convert it with {first}.astype(...)") from None
+    for name, array in ((second, request.b), ("bias", request.bias), ("out", request.out)):
+        if array is not None and array.dtype != request.a.dtype:
+            raise ArgumentTypeError(
+                f"{name} is {array.dtype} but {first} is {dtype}; use one dtype, as in "
+                f"{name}.astype({first}.dtype)"
+            )
+    return dtype
+
+
+def require_shape(array: Array | None, shape: Shape, name: str) -> None:
+    if array is not None and array.shape != shape:
+        raise ArgumentError(f"{name} has shape {array.shape}, but this call needs {shape}")
+
+
+def memory_order(geometry: Geometry, array: Array) -> bool:
+    shape, strides = geometry.inward(array.shape), geometry.inward(array.strides)
+    return is_channels_last(shape, strides, default=geometry.layout == "NHWC")
+
+
+def _form(geometry: Geometry, shape: Shape, dtype: str, channels_last: bool) -> Form:
+    dense = Form.dense(shape, numpy_dtype(dtype), channels_last)
+    return Form(geometry.outward(shape), geometry.outward(dense.strides), dense.dtype)
+
+
+def forms_of(geometry: Geometry, pass_: Pass, problem: Problem) -> tuple[Form, Form, Form, Form]:
+    """The dense forms of a layer's two inputs, its output and its bias."""
+    p = problem
+    roles: tuple[Role, ...] = ("y", "x", "w") if geometry.swaps(pass_) else OPERANDS[p.pass_]
+    a, b, out = (_form(geometry, p.shape(role), p.dtype, p.channels_last) for role in roles)
+    return a, b, out, Form.dense(p.shape(p.written)[1:2], out.dtype)
+
+
+@dataclass(frozen=True)
+class Binding:
+    """One pass of a layer on fixed shapes, with its epilogue."""
+
+    geometry: Geometry
+    tuner: Tuner
+    pass_: Pass
+    problem: Problem
+    epilogue: Epilogue
+
+    @classmethod
+    def of(
+        cls,
+        geometry: Geometry,
+        tuner: Tuner,
+        pass_: Pass,
+        shapes: tuple[Any, Any],
+        dtype: str,
+        channels_last: bool,
+        epilogue: Epilogue,
+    ) -> Binding:
+        alpha, beta, bias = epilogue
+        flags = {"bias": bias is not None, "scaled": alpha != 1, "accumulates": beta != 0}
+        problem = geometry.problem(pass_, *shapes, dtype, channels_last=channels_last, **flags)
+        return cls(geometry, tuner, pass_, problem, epilogue)
+
+    @cached_property
+    def forms(self) -> tuple[Form, Form, Form, Form]:
+        return forms_of(self.geometry, self.pass_, self.problem)
+
+    def as_layer(self) -> Layer:
+        described = self.geometry, self.tuner.policy, self.pass_, self.problem
+        return Layer.of_call(*described, alpha=self.epilogue.alpha, beta=self.epilogue.beta)
+
+    def explain(self, error: BaseException) -> None:
+        policy, algo = self.tuner.policy, self.tuner.algos[self.pass_]
+        flags = f"{as_flags(self.as_layer())} --algo {algo if isinstance(algo, str) else algo.name}"
+        if policy.workspace_limit is not None:
+            flags += f" --workspace-limit {policy.workspace_limit}"
+        error.add_note(f"To reproduce: cudnn-select explain {flags}")
+
+    def _oriented(self, ready: Ready) -> Ready:
+        """The choice, taking the inputs in the layer's order."""
+        if not self.geometry.swaps(self.pass_):
+            return ready
+        return replace(ready, executable=ready.executable.swapped())
+
+    def choose(self, calls: int = 0) -> Ready:
+        self._record()
+        try:
+            return self._oriented(self.tuner.choose(self.pass_, self.problem, self.epilogue, calls))
+        except (CudnnError, UnsupportedError, OutOfMemoryError) as error:
+            self.explain(error)
+            raise
+
+    def again(self, choice: Choice) -> Ready:
+        """A choice that another thread made, for this one."""
+        if not self.problem.n:
+            return self.choose()
+        executable = self.tuner.audition(self.problem, self.epilogue).executable(
+            registry.parse(choice.name)
+        )
+        return self._oriented(Ready(choice, executable))
+
+    def _record(self) -> None:
+        if (path := record.destination()) and self.problem.n:
+            seen = _recorded.setdefault(self.tuner, set())
+            if (self.pass_, self.problem) not in seen:
+                seen.add((self.pass_, self.problem))
+                record.append(path, self.as_layer())
+
+    def _smaller(self, workspace: int) -> Ready | None:
+        found = self.tuner.choose_smaller(self.pass_, self.problem, self.epilogue, workspace)
+        return found and self._oriented(found)
+
+    def check(self, request: Request) -> None:
+        arrays = request.a, request.b, request.out, request.bias
+        names = (*NAMES[self.pass_], "out", "bias")
+        for array, form, name in zip(arrays, self.forms, names, strict=True):
+            require_shape(array, form.shape, name)
+
+    def route(self, ready: Ready) -> Route:
+        return Route(ready, self.forms, self._smaller, self.explain)
+
+
+_recorded: weakref.WeakKeyDictionary[Tuner, set[object]] = weakref.WeakKeyDictionary()
+
+
+def bind(geometry: Geometry, tuner: Tuner, pass_: Pass, request: Request) -> Binding:
+    """Raises an error that names the argument if the arrays do not make a convolution."""
+    dtype, a, b = common_dtype(request), request.a, request.b
+    geometry.checked_shape(a.shape, NAMES[pass_][0])
+    given = dict(zip(NAMES[pass_], (a.shape, b.shape), strict=True))
+    shapes = given.get("x", request.shape), given.get("w", request.shape)
+    epilogue = Epilogue.of(request.alpha, request.beta, request.bias is not None)
+    binding = Binding.of(geometry, tuner, pass_, shapes, dtype, memory_order(geometry, a), epilogue)
+    binding.check(request)
+    return binding
+
+
+def bind_bias_gradient(geometry: Geometry, request: Request) -> Route:
+    dtype = common_dtype(request)
+    shape = geometry.inward(geometry.checked_shape(request.a.shape, "dy"))
+    require_shape(request.out, shape[1:2], "out")
+    channels_last = memory_order(geometry, request.a)
+    program = bias_gradient(
+        dtype, dtype, shape, channels_last, Epilogue(request.alpha, request.beta)
+    )
+    dy, db = _form(geometry, shape, dtype, channels_last), Form.dense(shape[1:2], request.a.dtype)
+    choice = Choice("sum", program.workspace, None, "heuristic", ())
+    return Route(
+        Ready(choice, Executable(program, current_context(), replay=True)), (dy, dy, db, db)
+    )

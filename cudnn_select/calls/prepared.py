@@ -1,0 +1,157 @@
+"""A convolution whose choice has been made, to be run later."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any
+
+from ..errors import ArgumentError, ArgumentTypeError, CudnnError
+from ..lowlevel.driver import relaxed_capture
+from ..lowlevel.native import Buffer, address, stream_address
+from ..problem import ALIGNMENT, Shape
+from ..program.executable import Executable
+from ..runtime.arrays import Array
+from ..runtime.capture import current_capture, is_capturing
+from ..runtime.context import current_context, this_thread
+from ..runtime.cuda import cupy
+from ..runtime.foreign import require_as_stored
+from ..runtime.memory import WORKSPACE_ALIGNMENT
+from ..tuning.audition import Ready
+from . import dispatch
+from .binding import Binding, common_dtype
+from .routes import Request, Route
+
+_NAMES = "a", "b", "out", "bias"
+
+
+class Prepared:
+    """One pass on fixed shapes, made by a layer's `prepare`. Any thread may run it.
+
+    Attributes
+    ----------
+    choice : Choice
+    workspace : int
+        Bytes that `launch` needs.
+    shape : tuple of int
+        Of the result.
+    settled : bool
+        False if the choice is a stopgap: made during graph capture, while memory was short, or
+        by "adaptive" before it has tuned. Preparing again later may find a better one.
+    """
+
+    def __init__(self, binding: Binding, calls: int = 0) -> None:
+        self._binding, self._token, self._last = binding, object(), threading.local()
+        ready = binding.choose(calls)
+        self.choice, self.workspace = ready.choice, ready.executable.program.workspace
+        self.settled, self._review_after = ready.review_after is None, ready.review_after
+        self.shape: Shape = binding.forms[2].shape
+        self._device, self._biased = ready.executable.context.device, binding.problem.bias
+        # By the state that a thread holds, which outlives the thread.
+        self._executables = {this_thread.state: ready.executable}
+
+    def __repr__(self) -> str:
+        return f"<Prepared {self._binding.problem}: {self.choice.name}>"
+
+    def __call__(
+        self, a: Array, b: Array, bias: Array | None = None, *, out: Array | None = None
+    ) -> Array:
+        """Run on arrays: the pass's two inputs, in the order that the layer's method takes them."""
+        alpha, beta, _ = self._binding.epilogue
+        return dispatch.run(self, self._binding.pass_, a, b, bias, None, out, alpha, beta)
+
+    def launch(
+        self,
+        a: Buffer,
+        b: Buffer,
+        out: Buffer,
+        *,
+        bias: Buffer = None,
+        workspace: Buffer = None,
+        stream: Any = None,
+    ) -> None:
+        """Run on device addresses, allocating nothing.
+
+        The tensors must be dense, in the prepared memory order and aligned to 16 bytes, and
+        `out` must overlap nothing. `workspace` must hold `self.workspace` bytes, aligned to 256.
+        `stream` is an address or a stream object, and defaults to CuPy's current stream.
+        """
+        state = this_thread.state
+        executable = self._executables.get(state) or self._executable()
+        if not type(a) is type(b) is type(out) is int:
+            a, b, out = map(self._address, (a, b, out), range(3))
+        if type(workspace) is not int:
+            if getattr(workspace, "nbytes", self.workspace) < self.workspace:
+                raise ArgumentError(f"workspace must hold {self.workspace} bytes")
+            workspace = address(workspace, "workspace")
+        if type(bias) is not int:
+            bias = self._address(bias, 3)
+        if type(stream) is not int:
+            stream = stream_address(stream or cupy().cuda.get_current_stream())
+        if (
+            (a | b | out) % ALIGNMENT
+            or not (a and b and out)
+            or workspace % WORKSPACE_ALIGNMENT
+            or (self.workspace and not workspace)
+            or bool(bias) is not self._biased
+            or state is None
+            or state.tools[3]() != self._device
+        ):
+            self._refuse(a, b, out, bias, workspace)
+        try:
+            if stream and is_capturing(stream):
+                current_capture(stream).kept.append(executable)
+                executable.launch(stream, (a, b, out, bias, workspace))
+            else:
+                executable.run(stream, (a, b, out, bias, workspace))
+        except CudnnError as error:
+            self._binding.explain(error)
+            raise
+
+    def _address(self, buffer: Buffer, place: int) -> int:
+        name, size = _NAMES[place], self._binding.forms[place].nbytes
+        if buffer is not None and not isinstance(buffer, int):
+            require_as_stored(buffer, name, name == "out")
+            if getattr(buffer, "nbytes", size) < size:
+                raise ArgumentError(f"{name} holds {buffer.nbytes} bytes, and must hold {size}")
+        return address(buffer, name)
+
+    def _refuse(self, a: int, b: int, out: int, bias: int, workspace: int) -> None:
+        self._require_device()
+        self._require_bias(bool(bias))
+        for name, at, form in zip(_NAMES, (a, b, out), self._binding.forms, strict=False):
+            if at % ALIGNMENT or (form.nbytes and not at):
+                raise ArgumentError(f"{name} must be a device address aligned to {ALIGNMENT} bytes")
+        if self.workspace and (workspace % WORKSPACE_ALIGNMENT or not workspace):
+            raise ArgumentError(
+                f"workspace must be {self.workspace} bytes, aligned to {WORKSPACE_ALIGNMENT}"
+            )
+
+    def _require_device(self) -> None:
+        if (device := current_context().device) != self._device:
+            raise ArgumentError(
+                f"this was prepared on device {self._device}, not on device {device}"
+            )
+
+    def _require_bias(self, given: bool) -> None:
+        if given != self._biased:
+            needs = "needs a bias" if self._biased else "takes no bias"
+            raise ArgumentError(f"this was prepared with bias={self._biased}, so it {needs}")
+
+    def _executable(self) -> Executable:
+        """This thread's own."""
+        self._require_device()
+        if (state := this_thread.state) not in self._executables:
+            with relaxed_capture():
+                self._executables[state] = self._binding.again(self.choice).executable
+        return self._executables[state]
+
+    def _resolve(self, request: Request, calls: int) -> Route:
+        binding = self._binding
+        if (dtype := common_dtype(request)) != binding.problem.dtype:
+            raise ArgumentTypeError(
+                f"this was prepared for {binding.problem.dtype}, not for {dtype}"
+            )
+        self._require_device()
+        self._require_bias(request.bias is not None)
+        binding.check(request)
+        return binding.route(Ready(self.choice, self._executable()))

@@ -1,0 +1,1 @@
+"""The engines and classic algorithms of cuDNN, as candidates."""

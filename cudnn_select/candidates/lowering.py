@@ -1,0 +1,106 @@
+"""Lowers a candidate to a flat program."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from dataclasses import replace
+
+from ..errors import CudnnError, UnsupportedError
+from ..problem import OPERANDS, Problem, round_up
+from ..program.bias import add_bias
+from ..program.epilogue import Epilogue
+from ..program.steps import OUT, WORKSPACE, A, B, Kernel, Program, Ref, Step
+from ..program.sums import sum_partials
+from ..runtime.memory import WORKSPACE_ALIGNMENT
+from .candidate import Builder, Candidate, Solver, innermost
+from .cudnn.classic import ClassicAlgorithm
+from .cudnn.engine import CudnnEngine, ranked_engines
+from .direct import mma
+from .rewrites.fold import Fold
+from .rewrites.pad import Pad
+from .rewrites.recipe import Copy, Place, Recipe
+
+
+def lower(candidate: Candidate, p: Problem, epilogue: Epilogue, builder: Builder) -> Program:
+    """Raises UnsupportedError or CudnnError if it cannot run, or if the policy bars it."""
+    rewrites, solver = candidate
+    if not rewrites and (other := stand_in(solver, p, builder)):
+        return lower(other, p, epilogue, builder)
+    if rewrites:
+        inner = Candidate(rewrites[1:], solver)
+        return _flattened(rewrites[0].apply(p), inner, p, epilogue, builder)
+    program = solver.lower(p, epilogue, builder)
+    if epilogue.bias is None or program.steps[-1].epilogue.bias is not None:
+        return program
+    return replace(program, steps=(*program.steps, add_bias(p, epilogue.bias)))
+
+
+def lower_within_limit(
+    candidate: Candidate, p: Problem, epilogue: Epilogue, builder: Builder
+) -> Program:
+    program = lower(candidate, p, epilogue, builder)
+    builder.policy.require_fit(program.workspace)
+    return program
+
+
+def stand_in(solver: Solver, p: Problem, builder: Builder) -> Candidate | None:
+    """What runs in place of one of cuDNN's solvers on a problem that none of them takes."""
+    if p.wide and isinstance(solver, CudnnEngine | ClassicAlgorithm):  # they would round it
+        chain = () if mma.applies(p) else (Fold("block", (1,) * p.rank),)
+        return Candidate(chain, mma.fitted(innermost(chain, p), builder))
+    if isinstance(solver, ClassicAlgorithm) and not p.evenly_padded:
+        return Candidate((Pad(),), solver)
+    return None
+
+
+def _flattened(
+    recipe: Recipe, inner: Candidate, p: Problem, epilogue: Epilogue, builder: Builder
+) -> Program:
+    if recipe.spreads_nan:
+        builder.policy.require_lax_nan()
+    refs: dict[str, Ref] = dict(zip(OPERANDS[p.pass_], (A, B, OUT), strict=True))
+    rest = WORKSPACE
+    for name, size in recipe.temporaries.items():
+        refs[name], rest = rest, rest.plus(round_up(size, WORKSPACE_ALIGNMENT))
+
+    def at(place: Place) -> Ref:
+        return refs[place.tensor].plus(place.offset)
+
+    main = lower(inner, recipe.inner, epilogue.share(recipe.inner), builder)
+    programs, steps = {recipe.inner: main}, list[Step]()
+    leftover = epilogue._replace(alpha=1.0) if recipe.inner.scaled else epilogue
+    for step in recipe.steps:
+        if isinstance(step, Copy):
+            own = step.epilogue or leftover
+            steps.append(
+                Kernel(step.kernel(), a=at(step.source), out=at(step.target), epilogue=own)
+            )
+            continue
+        part = step.problem
+        if part not in programs:
+            programs[part] = _remainder(inner, part, epilogue.share(part), builder, main)
+        a, b, out = (at(step.tensors[role]) for role in OPERANDS[part.pass_])
+        steps += programs[part].placed(a, b, out, rest)
+    notes = main.notes + ("SPREADS_NAN",) * recipe.spreads_nan
+    return Program(tuple(steps), rest.offset + main.workspace, notes, main.suspect)
+
+
+def _remainder(
+    named: Candidate, p: Problem, epilogue: Epilogue, builder: Builder, main: Program
+) -> Program:
+    """The named candidate; for the last part of a batch that it cannot run, cuDNN's first."""
+    engines = (Candidate((), engine) for engine in ranked_engines(p, builder))
+    for candidate in itertools.chain([named], engines):
+        with contextlib.suppress(UnsupportedError, CudnnError):
+            program = lower(candidate, p, epilogue, builder)
+            if program.workspace <= main.workspace and program.suspect in (None, main.suspect):
+                return program
+    raise UnsupportedError("nothing runs the rest of the batch in the same workspace")
+
+
+def empty_batch(p: Problem, epilogue: Epilogue) -> Program:
+    """With no samples only the filter gradient has elements, and its sums are zero."""
+    if p.written != "w":
+        return Program(())
+    return Program((Kernel(sum_partials(p.dtype, p.elements("w"), 0), epilogue=epilogue),))

@@ -1,0 +1,55 @@
+"""The bias as a step after a pass, and its gradient."""
+
+from __future__ import annotations
+
+from math import prod
+
+from ..dtypes import DTYPES
+from ..problem import ALIGNMENT, Problem, Shape, ceil_div
+from .epilogue import PLAIN, Epilogue
+from .kernels import INDEX_LIMIT, THREADS, KernelCall, Source, Wide, divisor, widest_vector
+from .steps import WORKSPACE, Kernel, Program
+from .sums import ENOUGH_BLOCKS, summed
+
+
+def _around_channels(shape: Shape, channels_last: bool) -> tuple[int, int, int]:
+    n, channels, *space = shape
+    return (n * prod(space), channels, 1) if channels_last else (n, channels, prod(space))
+
+
+def _call(
+    name: str, dtype: str, vector: int, grid: Shape, axes: Shape, lanes: int = 1
+) -> KernelCall:
+    outer, channels, inner = axes
+    small = prod(axes) < INDEX_LIMIT
+    inner32 = divisor(inner if small else 1)
+    fields = Wide(outer), Wide(inner), divisor(channels), inner32, int(small), lanes
+    return KernelCall(Source.beside(__file__, "bias.cu", dtype, VECTOR=vector), name, grid, fields)
+
+
+def add_bias(p: Problem, scale: float) -> Kernel:
+    """The rest of the epilogue, for a result that a library has written."""
+    shape = p.shape(p.written)
+    vector = widest_vector(p.itemsize, p.alignment, prod(shape))
+    grid = (ceil_div(prod(shape), vector * THREADS),)
+    call = _call("add_bias", p.dtype, vector, grid, _around_channels(shape, p.channels_last))
+    return Kernel(call, epilogue=Epilogue(bias=scale))
+
+
+def bias_gradient(
+    dtype: str, out_dtype: str, shape: Shape, channels_last: bool, epilogue: Epilogue = PLAIN
+) -> Program:
+    """Sums its first input over all axes but the channels, with the same bits on every run."""
+    outer, channels, inner = axes = _around_channels(shape, channels_last)
+    vector = widest_vector(DTYPES[dtype].itemsize, ALIGNMENT, channels if inner == 1 else inner)
+    if inner == 1:
+        lanes = min(channels // vector, 32)
+        name, across = "sum_rows", ceil_div(channels // vector, lanes)
+        steps = ceil_div(outer, THREADS // lanes)
+    else:
+        name, across, lanes = "sum_planes", channels, 1
+        steps = ceil_div(outer * inner, THREADS * vector)
+    filling = max(ceil_div(ENOUGH_BLOCKS, across), steps // 4096)
+    parts = max(1, min(ceil_div(steps, 4), filling, 65535))
+    call = _call(name, dtype, vector, (across, parts), axes, lanes)
+    return summed(Kernel(call, out=WORKSPACE), out_dtype, channels, parts, epilogue)

@@ -1,0 +1,96 @@
+"""A launch of one of our own CUDA kernels, as data.
+
+Each takes the same two arguments: `Operands`, declared in element.cuh, and a struct of integers.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+import struct
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..problem import ROLES, Problem
+
+HEADERS = Path(__file__).parent
+THREADS = 256
+#: Kernels that index with 32 bits take tensors of fewer elements than this.
+INDEX_LIMIT = 2**31 - 2**20
+
+
+class Wide(int):
+    """A field that is a ``long long``."""
+
+
+def divisor(value: int) -> tuple[int, int, int]:
+    """The fields of a `Divisor`, which divides numbers below 2**31 by multiplying."""
+    shift = (value - 1).bit_length()
+    return value, (2**32 * (2**shift - value)) // value + 1, shift
+
+
+def widest_vector(itemsize: int, alignment: int, *counts: int) -> int:
+    """The most elements that one aligned access can move, if it must divide all of `counts`."""
+    width = max(1, min(16, alignment) // itemsize)
+    while any(count % width for count in counts):
+        width //= 2
+    return width
+
+
+def is_small(problem: Problem) -> bool:
+    return max(map(problem.elements, ROLES)) < INDEX_LIMIT
+
+
+class Source(NamedTuple):
+    """A .cu file with the macros that specialise it."""
+
+    path: Path
+    dtype: str
+    macros: tuple[tuple[str, int], ...] = ()
+
+    @classmethod
+    def beside(cls, module: str, name: str, dtype: str, /, **macros: int) -> Source:
+        return cls(Path(module).with_name(name), dtype, tuple(macros.items()))
+
+
+@functools.cache
+def text_of(source: Source) -> str:
+    """One whole text, so that the cache of compiled kernels sees a change in any header."""
+    defines = {source.dtype.upper(): 1, "THREADS": THREADS, **dict(source.macros)}
+    head = "".join(f"#define {name} {value}\n" for name, value in defines.items())
+    return head + _with_includes(source.path)
+
+
+def _with_includes(path: Path) -> str:
+    def included(match: re.Match[str]) -> str:
+        beside = path.with_name(match[1])
+        return _with_includes(beside if beside.exists() else HEADERS / match[1])
+
+    return re.sub(r'(?m)^#include "(.+)"$', included, path.read_text())
+
+
+def _flatten(fields: Iterable[Any]) -> Iterator[int]:
+    for each in fields:
+        if isinstance(each, int):
+            yield each
+        else:
+            yield from _flatten(each)
+
+
+class KernelCall(NamedTuple):
+    """One launch, less its addresses and scalars. `fields` may nest, as the struct does."""
+
+    source: Source
+    name: str
+    grid: tuple[int, ...]  # of one to three axes
+    fields: tuple[Any, ...]
+    shared: int = 0
+    threads: int = THREADS
+
+    def packed(self) -> bytes:
+        """The fields in C's layout."""
+        values = list(_flatten(self.fields))
+        layout = "".join("q" if isinstance(value, Wide) else "I" for value in values) + "0q"
+        words = [value if isinstance(value, Wide) else value & 0xFFFFFFFF for value in values]
+        return struct.pack(layout, *words)

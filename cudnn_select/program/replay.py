@@ -1,0 +1,92 @@
+"""CUDA graphs of launches whose addresses recur, as those from a memory pool do."""
+
+from __future__ import annotations
+
+import math
+import os
+import sys
+import weakref
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from ..lowlevel.driver import relaxed_capture
+from ..lowlevel.native import Native
+from ..policy import OFF
+from ..runtime import capture
+from ..runtime.context import Context
+from ..runtime.cuda import cupy
+
+VARIABLE = "CUDNN_SELECT_REPLAY"
+#: In the whole process.
+MOST_GRAPHS = 512
+
+_SIGHTINGS = 8  # capturing costs about as much as this many launches
+_REMEMBERED = 256  # sets of addresses
+
+_recorded: deque[tuple[weakref.ref[Replays], object]] = deque()
+
+
+class _Graph(Native):
+    __slots__ = ("address", "launch")
+
+    def __init__(self, graph: int) -> None:
+        runtime = cupy().cuda.runtime
+        self.address, self.launch = runtime.graphInstantiate(graph), runtime.graphLaunch
+        super().__init__(self.address, _destroy)
+
+
+def _destroy(address: int) -> None:
+    with relaxed_capture():  # or it would spoil a capture that is under way
+        cupy().cuda.runtime.graphExecDestroy(address)
+
+
+def may_capture() -> bool:
+    """Synchronizing the device fails during any capture, so no other thread may be there to try."""
+    alone = len(sys._current_frames().keys() - capture.own_threads()) == 1
+    return alone and os.environ.get(VARIABLE, "on").strip().lower() not in OFF
+
+
+class Replays:
+    """The graphs of one executable, by their addresses."""
+
+    def __init__(self) -> None:
+        self.graphs: dict[object, _Graph] = {}
+        self._seen: dict[object, int] = {}
+        self._due: float = _SIGHTINGS
+
+    def is_due(self, at: object) -> bool:
+        seen = self._seen
+        count = seen[at] = seen.get(at, 0) + 1
+        if len(seen) > _REMEMBERED:
+            seen.clear()
+        return count >= self._due
+
+    def record(self, at: Any, launch: Callable[[int, Any], None], context: Context) -> None:
+        """Capture `launch` on a stream of our own. Whatever goes wrong leaves the plain loop."""
+        self._seen.pop(at, None)
+        if not may_capture():
+            self._due = min(2 * self._due, 32 * _SIGHTINGS)
+            return
+        runtime, graph = cupy().cuda.runtime, 0
+        try:
+            with relaxed_capture(), capture.LOCK:
+                stream = context.private_stream.ptr
+                runtime.streamBeginCapture(stream, runtime.streamCaptureModeRelaxed)
+                try:
+                    launch(stream, at)
+                finally:
+                    graph = runtime.streamEndCapture(stream)
+                self.graphs[at] = _Graph(graph)
+        except (RuntimeError, MemoryError):
+            self._due = math.inf
+            return
+        finally:
+            if graph:
+                runtime.graphDestroy(graph)
+        _recorded.append((weakref.ref(self), at))
+        if len(_recorded) > MOST_GRAPHS:
+            oldest, its = _recorded.popleft()
+            if owner := oldest():
+                owner.graphs.pop(its, None)
+                owner._due *= 2  # so that too many recurring addresses do not keep us capturing

@@ -1,0 +1,230 @@
+"""One act of choosing: going down a list of candidates to the first that is fit to serve."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from ..candidates import estimate
+from ..candidates.candidate import Builder, Candidate
+from ..candidates.cudnn.classic import ClassicAlgorithm, ranked_algorithms
+from ..candidates.families import in_cudnn_order, safer_than
+from ..candidates.lowering import lower_within_limit
+from ..candidates.registry import known
+from ..errors import CudnnError, OutOfMemoryError, UnsupportedError, WrongResultError, warn_once
+from ..lowlevel.driver import relaxed_capture
+from ..policy import Policy
+from ..problem import Problem
+from ..program.epilogue import Epilogue
+from ..program.executable import Executable
+from ..program.steps import Flaw
+from ..runtime.capture import is_capturing
+from ..runtime.context import current_context
+from ..runtime.cuda import cupy
+from .cache import Cache
+from .checking.gate import Gate
+from .choice import WRONG, Choice, Origin, Trial
+from .ranking import Ranking
+from .store.format1 import Key
+
+#: Calls that a stopgap serves before we see whether memory has come free.
+RETRY_AFTER = 1000
+
+_REFUSALS = UnsupportedError, CudnnError
+
+
+@dataclass(frozen=True)
+class Ready:
+    """A choice that this thread can run."""
+
+    choice: Choice
+    executable: Executable
+    review_after: int | None = None  # calls after which to choose again
+
+
+def warn_of_memory(problem: Problem, remedy: str) -> None:
+    warn_once("memory", f"the GPU is short of memory for the {problem}; {remedy}")
+
+
+def untried(candidates: Iterable[Candidate]) -> Iterator[tuple[Candidate, Trial]]:
+    return ((candidate, Trial(candidate.name)) for candidate in candidates)
+
+
+class Audition:
+    def __init__(self, problem: Problem, epilogue: Epilogue, policy: Policy, cache: Cache) -> None:
+        self.problem, self.epilogue, self.policy, self.cache = problem, epilogue, policy, cache
+        self.context = context = current_context()
+        self.builder = Builder(context.handle, context.hardware, policy, cache.plans)
+        self.capturing = is_capturing(context.stream)
+
+    @cached_property
+    def key(self) -> Key:
+        return Key.of(self.problem, self.policy, self.context.hardware)
+
+    def gate(self) -> Gate:
+        return Gate(self.key, self.policy, self.cache.verdicts)
+
+    def executable(self, candidate: Candidate, epilogue: Epilogue | None = None) -> Executable:
+        """Raises UnsupportedError or CudnnError unless it can run within the policy."""
+        p, epilogue, shared = self.problem, epilogue or self.epilogue, self.context.executables
+        key = p, candidate, epilogue, self.policy.numerics(p.dtype), self.policy.workspace_limit
+        found: Executable | None = shared.get(key)
+        if found is None:
+            program = lower_within_limit(candidate, p, epilogue, self.builder)
+            replay = estimate.replay_pays(program, p, self.builder)
+            found = shared[key] = Executable(program, self.context, replay=replay)
+        return found
+
+    def _flaw(self, gate: Gate, candidate: Candidate) -> Flaw | None:
+        """Raises OutOfMemoryError if it cannot be checked."""
+        if self.capturing and not gate.known(candidate):
+            # Nothing may wait for a captured stream, nor borrow the handle that serves it.
+            with ThreadPoolExecutor(1) as aside:
+                return aside.submit(self._flaw_aside, candidate).result()
+        trial = Epilogue.trial(self.problem)
+        return gate.flaw(candidate, functools.partial(self.executable, candidate, trial))
+
+    def _flaw_aside(self, candidate: Candidate) -> Flaw | None:
+        device = cupy().cuda.Device(self.context.device)
+        with device, relaxed_capture(), current_context().private_stream:
+            audition = Audition(self.problem, self.epilogue, self.policy, self.cache)
+            with audition.gate() as gate:
+                return audition._flaw(gate, candidate)
+
+    def first_fit(self, entrants: Iterable[tuple[Candidate, Trial]], origin: Origin) -> Ready:
+        """The first that runs and passes the check. Its ranking also has those that did not.
+
+        Failing that, one that could not be checked, or else the least imprecise.
+        """
+        dropped: list[Trial] = []
+        unchecked: list[tuple[Candidate, Trial]] = []
+        imprecise: list[tuple[Flaw, Candidate, Trial]] = []
+        with self.gate() as gate:
+            for candidate, trial in entrants:
+                if unchecked and not gate.has_room and not gate.known(candidate):
+                    continue
+                try:
+                    executable = self.executable(candidate)
+                    flaw = executable.program.suspect or self._flaw(gate, candidate)
+                except OutOfMemoryError:
+                    unchecked.append((candidate, trial))
+                    if self.policy.deterministic:  # free memory must not sway it
+                        break
+                    continue
+                except _REFUSALS as error:
+                    dropped.append(Trial.refused(trial.name, error))
+                    continue
+                if flaw is None:
+                    ready = _ready(executable, replace(trial, checked=True), origin, dropped)
+                    return (
+                        self._for_now(ready, "running a candidate that needs less")
+                        if unchecked
+                        else ready
+                    )
+                dropped.append(replace(trial, dropped=flaw.reason, checked=False, notes=(WRONG,)))
+                imprecise += [(flaw, candidate, trial)] * (not flaw.wrong)
+        if unchecked:
+            return self._unchecked(*unchecked[0], origin, dropped)
+        if imprecise:
+            flaw, candidate, trial = min(imprecise, key=lambda each: each[0].error)
+            self._warn_of(flaw, f"nothing is as precise as promised, so {candidate.name} runs")
+            others = [each for each in dropped if each.name != trial.name]
+            return _ready(self.executable(candidate), replace(trial, checked=False), origin, others)
+        raise self._nothing_runs(dropped)
+
+    def _unchecked(
+        self, candidate: Candidate, trial: Trial, origin: Origin, dropped: list[Trial]
+    ) -> Ready:
+        """The bars still hold, and unusual geometry is kept from all but the plainest engines."""
+        entrants = [(candidate, replace(trial, checked=False))]
+        if not self.policy.deterministic:
+            entrants[:0] = untried(safer_than(candidate, self.problem, self.builder))
+        for each, its in entrants:
+            with contextlib.suppress(*_REFUSALS):
+                if not (executable := self.executable(each)).program.suspect:
+                    return self._for_now(
+                        _ready(executable, its, origin, dropped), "its choice is not checked yet"
+                    )
+        raise OutOfMemoryError(f"the GPU has no room to prepare the {self.problem}")
+
+    def _for_now(self, ready: Ready, remedy: str) -> Ready:
+        warn_of_memory(self.problem, remedy)
+        return replace(ready, review_after=RETRY_AFTER)
+
+    def _warn_of(self, flaw: Flaw, what: str) -> None:
+        warn_once(f"{what} {self.problem}", f"for the {self.problem}, {what}, though {flaw.reason}")
+
+    def _nothing_runs(self, dropped: Iterable[Trial]) -> UnsupportedError:
+        reasons = {trial.dropped: trial.name for trial in list(dropped)[::-1]}
+        lines = [f"\n  {name}: {reason}" for reason, name in list(reasons.items())[::-1][:5]]
+        why = "".join(lines) or " cuDNN has no engine for it"
+        return UnsupportedError(f"cannot run the {self.problem}:{why}")
+
+    def pinned(self, candidate: Candidate) -> Ready:
+        """Programs rely on their pins, so only one that is plainly wrong is refused."""
+        name, checked = candidate.name, True
+        try:
+            executable = self.executable(candidate)
+            flaw = suspect = executable.program.suspect
+            try:
+                with self.gate() as gate:
+                    flaw = self._flaw(gate, candidate) or (
+                        suspect and suspect._replace(wrong=False)
+                    )
+            except OutOfMemoryError:
+                checked = False
+            if flaw and flaw.wrong:
+                raise WrongResultError(flaw.reason)
+        except OutOfMemoryError:
+            raise
+        except _REFUSALS as error:
+            refusal = self._nothing_runs([Trial(name, dropped=str(error))])
+            others = "".join(f"\n  {name}" for name in self._alternatives(candidate))
+            raise UnsupportedError(f"{refusal}\nThese can run it:{others or ' none'}") from None
+        if flaw:
+            self._warn_of(flaw, f"the pin {name} runs")
+        ready = _ready(executable, Trial(name, checked=checked and not flaw), "pinned", [])
+        return ready if checked else self._for_now(ready, "its pin is not checked yet")
+
+    def _alternatives(self, pin: Candidate) -> list[str]:
+        """A few candidates that can run, those most like the pin first."""
+        p, builder = self.problem, self.builder
+        groups = [in_cudnn_order(p, builder, chain) for chain in dict.fromkeys([pin.rewrites, ()])]
+        if isinstance(pin.solver, ClassicAlgorithm):
+            with contextlib.suppress(*_REFUSALS):
+                groups.insert(
+                    0, iter([Candidate((), each) for each in ranked_algorithms(p, builder)])
+                )
+
+        def runs(candidate: Candidate) -> bool:
+            with contextlib.suppress(*_REFUSALS):
+                return candidate != pin and not self.executable(candidate).program.suspect
+            return False
+
+        return [c.name for group in groups for c in itertools.islice(filter(runs, group), 8)]
+
+    def from_ranking(self, ranking: Ranking, origin: Origin) -> Ready | None:
+        """The first of a ranking that fits the limit and passes."""
+        trials = ranking.for_today()
+        fitting = (t for t in trials if not t.dropped and self.policy.fits(t.workspace or 0))
+        entrants = ((each, trial) for trial in fitting if (each := known(trial.name)))
+        try:
+            ready = self.first_fit(entrants, origin)
+        except UnsupportedError:
+            return None
+        seen = {trial.name: trial for trial in ready.choice.ranking}
+        whole = tuple(seen.pop(trial.name, trial) for trial in trials)
+        return replace(ready, choice=replace(ready.choice, ranking=(*seen.values(), *whole)))
+
+
+def _ready(executable: Executable, trial: Trial, origin: Origin, dropped: list[Trial]) -> Ready:
+    program = executable.program
+    trial = replace(trial, workspace=program.workspace, notes=program.notes)
+    return Ready(
+        Choice(trial.name, program.workspace, trial.time, origin, (trial, *dropped)), executable
+    )

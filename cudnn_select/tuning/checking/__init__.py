@@ -1,0 +1,1 @@
+"""Holds candidates against float64, on tensors of our own."""

@@ -1,0 +1,107 @@
+// Test data, and what a candidate's output is held against. Simple and 64-bit rather than fast.
+
+#include "element.cuh"
+
+struct Range {
+    Wide count;
+    int seed;
+};
+
+#define FOR_EACH(i, count) \
+    for (Wide i = Wide(blockIdx.x) * THREADS + threadIdx.x; i < count; i += Wide(gridDim.x) * THREADS)
+
+__device__ inline int random_bits(Wide i, int seed) {
+    unsigned long long bits = (i + (Wide(seed) << 48)) * 0x9e3779b97f4a7c15ull;
+    bits = (bits ^ bits >> 32) * 0xd6e8feb86659fd93ull;
+    return (bits ^ bits >> 32) * 0xd6e8feb86659fd93ull >> 32;
+}
+
+// out = beta + alpha * (uniform on [-1, 1))
+KERNEL fill(Operands o, Range r) {
+    FOR_EACH(i, r.count) {
+        const Real uniform = Real(random_bits(i, r.seed)) * Real(1.0 / 2147483648.0);
+        o.out[i] = narrow(Real(o.beta) + Real(o.alpha) * uniform);
+    }
+}
+
+struct Exact {
+    Wide count;
+    int seed, most;
+    Wide stride, extent;  // of the axis that no sum runs over
+    Wide terms;           // or 0 for no signs
+};
+
+// out = alpha * (a whole number up to `most`) * sign. The signs make each half of a sum large, and
+// its even and odd terms too, so that the parts are large however an engine shares them out.
+KERNEL fill_exactly(Operands o, Exact r) {
+    FOR_EACH(i, r.count) {
+        int value = __umulhi(random_bits(i, r.seed), r.most + 1);
+        if (r.terms) {
+            const Wide term = (i / (r.stride * r.extent) * r.stride + i % r.stride) % r.terms;
+            value *= (2 * term < r.terms ? 1 : -1) + (term % 2 ? 1 : -1);
+        }
+        o.out[i] = narrow(Real(o.alpha) * value);
+    }
+}
+
+// Counts the elements, NaN among them, that are further than alpha from beta.
+KERNEL count_outside(Operands o, Range r) {
+    double found = 0;
+    FOR_EACH(i, r.count) {
+        const Real distance = widen(o.in[i]) - Real(o.beta);
+        if (!(distance <= Real(o.alpha) && -distance <= Real(o.alpha))) ++found;
+    }
+    if (found) atomicAdd((double *)o.out, found);
+}
+
+// Counts the bytes that are no longer 0xff.
+KERNEL count_changed(Operands o, Range r) {
+    FOR_EACH(i, r.count) if (((const unsigned char *)o.in)[i] != 0xff) atomicAdd((double *)o.out, 1.0);
+}
+
+KERNEL pick(Operands o, Range r) {
+    FOR_EACH(i, r.count) ((double *)o.out)[i] = widen(o.in[((const Wide *)o.other)[i]]);
+}
+
+enum Written { X, W, Y };
+
+struct Definition {
+    Wide x[5], w[5], y[5];  // strides
+    Wide size[3], out_size[3], kernel[3], stride[3], pad[3], dilation[3];
+    Wide n, c, k;  // c and k within a group
+    Wide written, mirrored, terms;
+};
+
+// One output for each blockIdx.x, summed in float64 straight from the definition of a
+// convolution. The bias pointer holds the five indices of each output.
+KERNEL reference(Operands o, Definition p) {
+    __shared__ double sums[THREADS];
+    const Wide *at = (const Wide *)o.bias + 5 * blockIdx.x;
+    double sum = 0;
+    for (Wide term = blockIdx.y * THREADS + threadIdx.x; term < p.terms; term += gridDim.y * THREADS) {
+        Wide rest = term, x = 0, w = 0, y = 0;
+        bool held = true;
+        for (int d = 2; d >= 0; --d) {
+            const Wide extent = p.written == W ? p.out_size[d] : p.kernel[d], digit = rest % extent;
+            rest /= extent;
+            const Wide tap = p.written == W ? at[2 + d] : digit;
+            const Wide reach = (p.mirrored ? p.kernel[d] - 1 - tap : tap) * p.dilation[d] - p.pad[d];
+            const Wide out = p.written == W ? digit
+                           : p.written == Y ? at[2 + d] : (at[2 + d] - reach) / p.stride[d];
+            const Wide in = out * p.stride[d] + reach;
+            held &= 0 <= in && in < p.size[d] && 0 <= out && out < p.out_size[d];
+            held &= p.written != X || in == at[2 + d];
+            x += in * p.x[2 + d], w += tap * p.w[2 + d], y += out * p.y[2 + d];
+        }
+        if (!held) continue;
+        const Wide n = p.written == W ? rest : at[0];
+        const Wide k = p.written == W ? at[0] : p.written == Y ? at[1] : at[1] / p.c * p.k + rest;
+        const Wide c = p.written == Y ? rest : at[1] % p.c;
+        x += n * p.x[0] + (k / p.k * p.c + c) * p.x[1];
+        w += k * p.w[0] + c * p.w[1];
+        y += n * p.y[0] + k * p.y[1];
+        sum += double(widen(o.in[p.written == X ? y : x])) * widen(o.other[p.written == W ? y : w]);
+    }
+    sum = block_sum(sum, sums);
+    if (threadIdx.x == 0) atomicAdd((double *)o.out + blockIdx.x, sum);
+}

@@ -1,0 +1,143 @@
+"""The order in which a search tries candidates: wide first, then deep where it pays."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+
+from ...candidates.candidate import Builder, Candidate, Chain, chain_name
+from ...candidates.cudnn import variations
+from ...candidates.cudnn.engine import compiles
+from ...candidates.families import Family, families, split_to_fit
+from ...problem import Problem
+from ...text import format_time
+from ..choice import Trial
+from .score import Search
+from .sweep import Sweep
+
+_FIRST_LOOK = 3  # engines timed in each family before any family is searched further
+_FOLDS = 4, 8  # of each kind, for the default search and for the exhaustive one
+_CONTENDING = 1.5  # how far behind a family may be and still be searched to the end
+_DEEP_FAMILIES = 3, 6
+_SMALL_LIMIT = 8 * 2**20  # Caffe's
+_QUICK_TO_COMPILE = 256  # taps; cuDNN unrolls them all
+
+
+class Strategy:
+    def __init__(self, search: Search, problem: Problem, builder: Builder) -> None:
+        self.search, self.problem, self.builder = search, problem, builder
+        self.exhaustive = search.effort.exhaustive
+        self._hungry: dict[str, Candidate] = {}
+        self._already_split: set[str] = set()
+        self._to_compile: list[Candidate] = []
+
+    def run(self) -> None:
+        search = self.search
+        tried: list[Family] = []
+        for family in families(self.problem, self.builder, _FOLDS[self.exhaustive]):
+            if not search.goes_on():
+                return
+            if tried and family.estimate > search.best * (1.5 if self.exhaustive else 1):
+                search.skip(
+                    f"{family.name}/*", f"estimated at {format_time(family.estimate)} or more"
+                )
+                continue
+            tried.append(family)
+            self._try(family.own)
+            self._try(self._affordable(family), _FIRST_LOOK)
+            self._split_hungry()
+
+        contenders = [f for f in tried if self._best_of(f) <= _CONTENDING * search.best]
+        contenders = sorted(contenders, key=self._best_of)[: _DEEP_FAMILIES[self.exhaustive]]
+        # The unchanged problem's other engines are what a lower workspace limit falls back on.
+        for family in [*contenders, tried[0]]:
+            self._try(self._affordable(family))
+        self._split_hungry()
+        if self.exhaustive:
+            for chain in self._leading_chains():
+                self._try(variations.unlisted(chain, self.problem, self.builder))
+        for leader in self._leaders(3 if self.exhaustive else 1):
+            self._turn_knobs(leader)
+        if self.exhaustive:
+            chains = self._leading_chains()
+            listed = [each for each in self._to_compile if each.rewrites in chains]
+            Sweep(search, self.problem, self.builder).run(chains, listed)
+        self._split_leader()
+
+    def _try(self, candidates: Iterable[Candidate], most: float = math.inf) -> list[Trial]:
+        """Attempt candidates until `most` have been timed, or have turned out to be too slow."""
+        trials = []
+        for candidate in candidates:
+            if not self.search.goes_on():
+                break
+            trials.append(trial := self.search.attempt(candidate))
+            if trial.workspace is None:
+                continue
+            if not self.builder.policy.fits(trial.workspace):
+                self._hungry.setdefault(chain_name(candidate.rewrites), candidate)
+            elif (most := most - 1) <= 0:
+                break
+        return trials
+
+    def _affordable(self, family: Family) -> Iterator[Candidate]:
+        """cuDNN's ranking. An engine that must compile for a second is tried only if it leads."""
+        for candidate in family.engines:
+            if not compiles(candidate, self.problem, self.builder) or self._may_compile(candidate):
+                yield candidate
+            elif self.exhaustive:
+                self._to_compile.append(candidate)
+            else:
+                self.search.skip(candidate.name, "compiling it is left to algo='exhaustive'")
+
+    def _may_compile(self, candidate: Candidate) -> bool:
+        trials = self.search.trials.values()
+        leads = not any(t.name.startswith("engine") and t.workspace is not None for t in trials)
+        small = math.prod(self.problem.kernel) <= _QUICK_TO_COMPILE
+        return leads and small and not candidate.rewrites
+
+    def _best_of(self, family: Family) -> float:
+        costs = (t.cost for t in self.search.timed() if t.name.rpartition("/")[0] == family.name)
+        return min(costs, default=math.inf)
+
+    def _leaders(self, count: int) -> list[Candidate]:
+        """The best configuration of each of the best few engines."""
+        leaders: dict[str, Candidate] = {}
+        for trial in sorted(self.search.timed(), key=lambda trial: trial.cost):
+            candidate = self.search.candidates[trial.name]
+            near = trial.cost <= 1.25 * self.search.best
+            if near and variations.knobs_of(candidate, self.problem, self.builder):
+                leaders.setdefault(trial.name.partition(":")[0], candidate)
+        return list(leaders.values())[:count]
+
+    def _turn_knobs(self, leader: Candidate) -> None:
+        for knob in variations.knobs_of(leader, self.problem, self.builder):
+            trials = self._try(variations.turned(leader, knob, self.problem, self.builder))
+            timed = [
+                t for t in (self.search.trials[leader.name], *trials) if t.time and not t.dropped
+            ]
+            leader = self.search.candidates[min(timed, key=lambda trial: trial.cost).name]
+
+    def _leading_chains(self) -> list[Chain]:
+        search = self.search
+        ordered = sorted(search.timed(), key=lambda trial: trial.cost)
+        near = (trial for trial in ordered if trial.cost < 1.3 * search.best)
+        return list(dict.fromkeys(search.candidates[trial.name].rewrites for trial in near))
+
+    def _split(self, candidate: Candidate, limit: int) -> None:
+        if self.search.goes_on():
+            smaller = split_to_fit(candidate, limit, self.problem, self.builder)
+            self._try([smaller] if smaller else [])
+
+    def _split_hungry(self) -> None:
+        """The likeliest engine of each family that the limit ruled out, on parts of the batch."""
+        if (limit := self.builder.policy.workspace_limit) is not None:
+            for name in self._hungry.keys() - self._already_split:
+                self._already_split.add(name)
+                self._split(self._hungry[name], limit)
+
+    def _split_leader(self) -> None:
+        """Leave something fast in the ranking for a lower limit, or for a shortage of memory."""
+        leader = min(self.search.timed(), key=lambda trial: trial.cost, default=None)
+        for limit in (8 * _SMALL_LIMIT, _SMALL_LIMIT):
+            if leader and (leader.workspace or 0) > limit:
+                self._split(self.search.candidates[leader.name], limit)

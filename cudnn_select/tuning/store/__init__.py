@@ -1,0 +1,1 @@
+"""What the cache keeps on disk. docs/cache.md describes the formats."""

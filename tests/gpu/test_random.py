@@ -1,0 +1,63 @@
+"""Every mode against float64, on seeded problems with wild geometry. See --problems."""
+
+import random
+
+import pytest
+from on_gpu import Case, layer_for
+
+from cudnn_select import Cache, CudnnSelectError
+from cudnn_select.problem import PASSES, Problem
+
+pytestmark = pytest.mark.gpu
+
+SHARES = 32
+ALWAYS = [{"algo": mode} for mode in ("heuristic", "classic:get", "adaptive")] + [
+    {"deterministic": True}
+]
+IN_TURN = [{"algo": mode} for mode in ("timed", "classic:find", "time_once", "guess_once")]
+IN_TURN += [{"strict_nan": True, "algo": "heuristic"}, {"workspace_limit": 0, "algo": "heuristic"}]
+IN_TURN += [{"algo": "exhaustive", "time_budget": 0.001}]
+
+
+def wild_problem(seed):
+    pick = random.Random(seed).choice
+    rank, even, groups = pick((1, 2, 2, 2, 3)), pick((True, False, False)), pick((1,) * 7 + (2, 3))
+    pads = (0, 0, 1, 2, 3, 4, 7, 17, 20) if rank < 3 else (0, 0, 1, 2, 4)
+
+    def axis():
+        kernel, dilation, before = pick((1, 1, 2, 3, 3, 5)), pick((1, 1, 1, 2, 3)), pick(pads)
+        padding = before, before if even else pick(pads)
+        size = max(1, dilation * (kernel - 1) + 1 - sum(padding)) + pick((0, 1, 2, 6, 13 // rank))
+        return size, kernel, pick((1, 1, 1, 2, 3, 4, 7)), padding, dilation
+
+    c, k = (groups * pick((1, 2, 3, 8, 8, 16, 32)) for _ in range(2))
+    geometry = zip(*(axis() for _ in range(rank)), strict=True)
+    precision = pick(("float16", "bfloat16", "float32", "tf32", "tf32", "float64"))
+    dtype = "float32" if precision == "tf32" else precision
+    flags = {name: pick((True, False)) for name in ("channels_last", "mirrored")}
+    flags |= {name: pick((True, False, False)) for name in ("bias", "scaled", "accumulates")}
+    return Problem(
+        pick(PASSES), pick((1, 2, 5)), c, k, *geometry, groups, dtype, **flags
+    ), precision
+
+
+@pytest.mark.parametrize("share", range(SHARES))
+def test_every_mode_is_right(share, request):
+    wrong = []
+    for seed in range(share, request.config.getoption("--problems"), SHARES):
+        p, precision = wild_problem(seed)
+        case = Case(p)
+        usual = {"cache": Cache(None), "allow_tf32": precision == "tf32", "time_budget": 0.01}
+        for mode in (*ALWAYS, IN_TURN[seed % len(IN_TURN)]):
+            try:
+                choice = case.check(layer_for(p, **usual | mode), precision)
+            except (AssertionError, CudnnSelectError) as error:
+                if "workspace_limit" not in mode or "more than the limit" not in str(error):
+                    wrong.append(f"seed {seed}, {mode}, {p!r}: {str(error)[:300]}")
+                continue
+            for trial in choice.ranking:  # for -rP
+                if "from float64" in (trial.dropped or "") or "outputs" in (trial.dropped or ""):
+                    print(
+                        f"passed over: seed {seed}, {trial.name}, {precision} {p}: {trial.dropped}"
+                    )
+    assert not wrong, "\n".join(wrong)

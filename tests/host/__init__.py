@@ -1,0 +1,1 @@
+"""What stands in for the GPU in tests."""

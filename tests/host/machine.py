@@ -1,0 +1,206 @@
+"""A machine with no GPU that runs the shipped path, from a layer's call to each launch.
+
+The real cuDNN ranks engines and builds their plans, for the bundled profile. Only what needs a GPU
+is replaced: CuPy by host memory, NVRTC by g++ on our kernels' own source, and the running of a plan
+or a matrix product by NumPy. Timings are scripted.
+"""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import os
+import re
+import shutil
+import subprocess
+import threading
+from collections import deque
+from pathlib import Path
+
+import numpy as np
+import pytest
+from reference import convolve
+
+from cudnn_select import errors, lowlevel
+from cudnn_select.candidates.cudnn import engine
+from cudnn_select.lowlevel import driver
+from cudnn_select.problem import OPERANDS, Problem
+from cudnn_select.program import executable, kernels, replay
+from cudnn_select.runtime import capture, compiler, context, cuda, hardware, once
+from cudnn_select.tuning.cache import shared_cache
+from cudnn_select.tuning.checking import reference
+from cudnn_select.tuning.search import timer
+
+from . import cupy
+
+FOLDER = Path(__file__).parent
+BUILT = FOLDER.parents[1] / ".pytest_cache" / "kernels"
+# A misaligned vector access is an error on the GPU, so it must be one here.
+FLAGS = (
+    "-std=c++17 -shared -fPIC -w -fno-gnu-unique -fsanitize=alignment,bounds -fno-sanitize-recover"
+)
+
+
+@functools.cache
+def compiled(text, capability):
+    real, ours = ((each / "intrinsics.cuh").read_text() for each in (kernels.HEADERS, FOLDER))
+    text = text.replace(real, ours)
+    text += "".join(f"\nEXPORT({name})" for name in re.findall(r"(?m)^KERNEL (\w+)", text))
+    library = BUILT / f"{hashlib.sha1(text.encode()).hexdigest()}.so"
+    if not library.exists():
+        BUILT.mkdir(parents=True, exist_ok=True)
+        partial = library.with_suffix(f".{os.getpid()}.{threading.get_ident()}")
+        command = ["g++", *FLAGS.split(), "-x", "c++", "-", "-o", partial]
+        if (done := subprocess.run(command, input=text, text=True, capture_output=True)).returncode:
+            return done.stderr
+        partial.rename(library)
+    return bytes(library)
+
+
+class Profile(lowlevel.DeviceProfile):
+    """In a handle's place."""
+
+    pointer = property(lambda self: self)
+    stream = 0
+
+
+class Graph(lowlevel.Graph):
+    def __init__(self, target, pass_, x, w, y, **stated):
+        super().__init__(target, pass_, x, w, y, **stated)
+        geometry = x.shape[2:], w.shape[2:], stated["stride"], stated["padding"], stated["dilation"]
+        mirrored = stated["mode"] == lowlevel.ConvolutionMode.CONVOLUTION
+        channels, groups = (x.shape[1], w.shape[0]), x.shape[1] // w.shape[1]
+        self.problem = Problem(
+            pass_, x.shape[0], *channels, *geometry, groups, x.dtype, mirrored=mirrored
+        )
+        self.specs, self.scalars = (x, w, y), (stated["alpha"], stated["beta"])
+
+
+class Plan(lowlevel.Plan):
+    def __init__(self, graph, config):
+        super().__init__(graph, config)
+        self.graph, self.config = graph, config
+
+    def launch(self, handle, addresses):
+        p, machine = self.graph.problem, Machine.running
+        seconds = machine.seconds(self.config, p)
+        cupy.submit(handle.stream, lambda: self._compute(p, addresses), str(self.config), seconds)
+
+    def _compute(self, p, addresses):
+        arrays = {}
+        for role, spec, at in zip("xwy", self.graph.specs, addresses, strict=False):
+            assert at % spec.alignment == 0
+            arrays[role] = cupy.view(at, spec.shape, spec.dtype, spec.strides)
+        ctypes.memset(addresses[3], 0x7F, self.workspace_size)
+        a, b, out = (arrays[role] for role in OPERANDS[p.pass_])
+        (alpha, beta), fault = self.graph.scalars, Machine.running.fault(self.config, p)
+        with np.errstate(all="ignore"):
+            result = (fault or convolve)(p, a, b)
+            out[...] = alpha * result + (beta * out.astype(float) if beta else 0)
+
+
+class Blas:
+    def use(self, stream, workspace, size):
+        self.stream, self.workspace = stream, (workspace, size)
+
+
+def gemm(product, dtype, out_dtype, tf32, alpha, beta):
+    def matrix(at, steps, rows, columns, dtype):
+        shape = product.batches, rows, columns
+        return cupy.view(at, shape, dtype, (steps.batch, steps.row, steps.column))
+
+    def compute(workspace, a, b, out):
+        ctypes.memset(workspace[0], 0x7F, workspace[1])
+        left = matrix(a, product.a, product.m, product.k, dtype).astype(float)
+        right = matrix(b, product.b, product.k, product.n, dtype).astype(float)
+        result = matrix(out, product.out, product.m, product.n, out_dtype)
+        result[...] = alpha * left @ right + (beta * result.astype(float) if beta else 0)
+
+    return lambda blas, *at: cupy.submit(
+        blas.stream, functools.partial(compute, blas.workspace, *at), "gemm", 3e-5
+    )
+
+
+class Machine:
+    """Tests replace `seconds` and `fault`, and read `launched` and `timed`."""
+
+    running = None
+
+    def __init__(self):
+        self.cupy, self.launched, self.timed, self.now = cupy, cupy.launched, [], 0.0
+
+    def seconds(self, config, problem):
+        return 2e-5 + 1e-7 * config.engine
+
+    def fault(self, config, problem):
+        """What an engine computes in place of `reference.convolve`, if it is to be wrong."""
+
+    def timing(self, work, repeats=1):
+        with cupy.only_timed() as queued:
+            work()
+        self.timed.append([name for name, _ in queued])
+        seconds = sum(each for _, each in queued)
+        self.now += 1e-3 + repeats * seconds
+        return timer.Timing(seconds, 5e-6 * len(queued))
+
+    def burst(self, work, expected, seconds, most):
+        repeats = max(1, min(most, round(seconds / expected.cost)))
+        return timer.Burst(self.timing(work, repeats), self.now, repeats)
+
+
+class Watch:
+    def __init__(self, graph):
+        self.finished = lambda: graph() is None
+
+
+def _forget():
+    """Nothing that one machine has found out holds for another."""
+    hardware.hardware_of.cache_clear()
+    shared_cache().clear()
+
+
+@contextlib.contextmanager
+def running():
+    if not shutil.which("g++"):
+        pytest.skip("running kernels on the CPU needs g++")
+    machine = Machine()
+    with pytest.MonkeyPatch.context() as patch:
+        for owner, name, value in (
+            (Machine, "running", machine),
+            (cuda, "_module", cupy),
+            (driver, "_call", lambda *_: None),
+            (capture, "capture_of", cupy.capture_of),
+            (capture, "GraphWatch", Watch),
+            (capture, "_captures", {}),
+            (capture, "_watcher", None),
+            (replay, "_recorded", deque()),
+            (context, "Handle", Profile.bundled),
+            (context, "BlasHandle", Blas),
+            (context, "_idle", []),
+            (context.this_thread, "lease", None),
+            (context.this_thread, "state", None),
+            (compiler, "_compiled", compiled),
+            (compiler, "_module", functools.cache(compiler._module.__wrapped__)),
+            (engine, "Graph", Graph),
+            (engine, "Plan", Plan),
+            (executable, "Gemm", gemm),
+            (reference, "_SAMPLES", (32, 96)),
+            (timer, "first_call", machine.timing),
+            (timer, "burst", machine.burst),
+            (once, "clock", lambda: machine.now),
+            (errors, "_warned", set()),
+        ):
+            patch.setattr(owner, name, value)
+        cupy.reset()
+        _forget()
+        try:
+            yield machine
+        finally:
+            with capture.LOCK:
+                capture._captures.clear()
+            for owner in filter(None, (each() for each, _ in replay._recorded)):
+                owner.graphs.clear()
+            if watcher := capture._watcher:
+                watcher.join()
+            _forget()
+    assert not cupy.overruns

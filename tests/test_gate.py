@@ -1,0 +1,191 @@
+"""No mode lets a wrong engine serve. The faults are planted in the CPU machine's engines."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from on_gpu import Case, layer_for, pinned, plain
+from reference import assert_close, convolve
+
+from cudnn_select import Cache, CudnnSelectWarning
+from cudnn_select.candidates import registry
+from cudnn_select.errors import UnsupportedError
+from cudnn_select.runtime.arrays import numpy_dtype
+from cudnn_select.runtime.cuda import cupy
+from cudnn_select.tuning import algo
+from cudnn_select.tuning.audition import RETRY_AFTER
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+SMALL = plain(n=1, c=8, k=8, size=(5, 5), dtype="float16", channels_last=True)
+SUMS = SMALL.replace(pass_="backward_filter", n=4, size=(8, 8))
+MODES = [{"algo": mode} for mode in algo.MODES if not mode.startswith(("classic", "exhaustive"))]
+MODES += [{"deterministic": True}]
+
+
+def off_by_an_edge(p, a, b):
+    result = convolve(p, a, b)
+    result[..., -1] = 0
+    return result
+
+
+def a_little_off(p, a, b):
+    return 1.01 * convolve(p, a, b)
+
+
+def in_rounded_parts(p, x, dy):
+    """Only sums that cancel show this."""
+    halves = (slice(0, p.n // 2), slice(p.n // 2, None))
+    parts = (convolve(p.replace(n=p.n // 2), x[half], dy[half]) for half in halves)
+    return sum(part.astype("float16").astype(float) for part in parts)
+
+
+def drifting(p, a, b):
+    """Only long sums of one sign show this."""
+    result = convolve(p, a, b)
+    return np.where(result > 100, 1.01 * result, result)
+
+
+def spreading_from_a_corner(p, a, b):
+    return convolve(p, a, b) + 0 * float(a[0, 0, 0, 0])
+
+
+def spoil_the_first(cpu, p, fault, **policy):
+    """Makes the engine that cuDNN ranks first the fastest, and faulty. Returns its name."""
+    first = layer_for(p, algo="heuristic", cache=Cache(None), **policy)
+    config = registry.parse(Case(p).check(first).name).solver.config
+    cpu.fault = lambda other, _: fault if other.engine == config.engine else None
+    cpu.seconds = lambda other, _: 1e-6 if other.engine == config.engine else 2e-5
+    return str(config)
+
+
+def checks(cpu):
+    return cpu.launched.count("count_changed") // 4
+
+
+@pytest.mark.parametrize("options", MODES, ids=str)
+def test_every_mode_passes_over_a_wrong_engine(cpu, options):
+    name = spoil_the_first(cpu, SMALL, off_by_an_edge)
+    choice = Case(SMALL).check(layer_for(SMALL, cache=Cache(None), time_budget=0.02, **options))
+    trials = {trial.name: trial for trial in choice.ranking}
+    assert "from float64" in trials[name].dropped
+    assert trials[choice.name].checked
+
+
+@pytest.mark.parametrize(
+    ("fault", "policy", "reason"),
+    [
+        (a_little_off, {}, "its results are 1.0e-02"),
+        (drifting, {}, "its same-sign sums are"),
+        (in_rounded_parts, {}, "its cancelling sums are"),
+        (spreading_from_a_corner, {"strict_nan": True}, "one NaN spoiled 576 outputs, not 32"),
+    ],
+)
+def test_what_the_check_sees(cpu, fault, policy, reason):
+    name = spoil_the_first(cpu, SUMS, fault, **policy)
+    choice = Case(SUMS).check(layer_for(SUMS, algo="heuristic", cache=Cache(None), **policy))
+    assert (choice.ranking[1].name, choice.ranking[1].notes) == (name, ("WRONG",))
+    assert reason in choice.ranking[1].dropped
+
+
+def test_a_wrong_pin_raises_and_an_imprecise_one_warns_and_runs(cpu):
+    case, name = Case(SMALL), spoil_the_first(cpu, SMALL, off_by_an_edge)
+    with pytest.raises(UnsupportedError, match=r"(?s)from float64.*These can run it"):
+        case.run(pinned(SMALL, name, cache=Cache(None)))
+    cpu.fault = lambda *_: a_little_off
+    with pytest.warns(CudnnSelectWarning, match=f"the pin {name} runs, though its results"):
+        result = case.run(pinned(SMALL, name, cache=Cache(None)))
+    assert_close(result, 1.01 * case.expected, "float16")
+
+
+def test_if_nothing_is_precise_enough_the_nearest_runs_with_a_warning(cpu):
+    case = Case(SMALL)
+    cpu.fault = lambda config, _: a_little_off if config.engine == 0 else off_by_an_edge
+    with pytest.warns(CudnnSelectWarning, match="nothing is as precise as promised, so engine0"):
+        result = case.run(layer_for(SMALL, algo="heuristic", cache=Cache(None)))
+    assert_close(result, 1.01 * case.expected, "float16")
+
+
+def test_verdicts_are_kept_on_disk_and_later_calls_check_nothing(cpu, tmp_path):
+    name, case = spoil_the_first(cpu, SMALL, off_by_an_edge), Case(SMALL)
+    first = case.check(layer_for(SMALL, algo="heuristic", cache=Cache(tmp_path)))
+    cpu.launched.clear()
+    second = case.check(layer_for(SMALL, algo="heuristic", cache=Cache(tmp_path)))
+    assert (second, cpu.launched) == (first, [first.name] * 2)
+    assert second.name != name
+    for path in (tmp_path / "verdicts").iterdir():
+        path.write_bytes(path.read_bytes().replace(b"null", b"nu"))
+    assert case.check(layer_for(SMALL, algo="heuristic", cache=Cache(tmp_path))) == first
+    assert checks(cpu) == 1
+
+
+def test_a_stored_winner_that_only_an_earlier_check_has_seen_is_checked_again(cpu, tmp_path):
+    case, options = Case(SMALL), {"time_budget": 0.02}
+    winner = case.check(layer_for(SMALL, cache=Cache(tmp_path), **options)).name
+    shutil.rmtree(tmp_path / "verdicts")
+    cpu.fault = lambda config, _: off_by_an_edge if str(config) == winner else None
+    choice = case.check(layer_for(SMALL, cache=Cache(tmp_path), **options))
+    assert choice.source == "stored"
+    assert (choice.ranking[0].name, choice.ranking[0].checked) == (winner, False)
+    assert choice.name != winner
+
+
+@pytest.mark.parametrize("options", [{}, {"deterministic": True}])
+def test_a_first_call_is_checked_during_a_capture_too(cpu, options):
+    name, case = spoil_the_first(cpu, SMALL, off_by_an_edge), Case(SMALL)
+    conv = layer_for(SMALL, cache=Cache(None), **options)
+    with cpu.cupy.Stream() as stream:
+        stream.begin_capture()
+        result = case.run(conv)
+        graph = stream.end_capture()
+        assert len(graph.work) == 1
+        graph.launch()
+    assert_close(result, case.expected, "float16")
+    assert conv.choice().name != name
+
+
+@pytest.mark.parametrize(
+    ("padding", "deterministic", "padded"), [(1, False, False), (4, False, True), (4, True, False)]
+)
+def test_without_room_for_a_check_unusual_padding_is_kept_from_cudnn(
+    cpu, padding, deterministic, padded
+):
+    case = Case(p := SMALL.replace(padding=((padding, padding),) * 2))
+    conv = layer_for(p, algo="heuristic", deterministic=deterministic, cache=Cache(None))
+    cpu.cupy.state.limit = cpu.cupy.state.used + 100_000
+    with pytest.warns(CudnnSelectWarning, match="not checked yet"):
+        choice = case.check(conv)
+    assert (choice.name.startswith("pad/"), choice.ranking[0].checked) == (padded, False)
+    cpu.cupy.state.limit = 2**34
+    for _ in range(RETRY_AFTER):
+        case.run(conv, case.old)
+    assert conv.choice().ranking[0].checked
+    assert (conv.choice().name == choice.name) != padded
+
+
+def test_compare_marks_a_first_choice_that_is_wrong(cpu):
+    from command import run
+
+    name = spoil_the_first(cpu, SMALL, off_by_an_edge)
+    flags = "--c 8 --k 8 --size 5x5 --kernel 3 --padding 1 --dtype float16 --layout NHWC"
+    arguments = ["compare", *flags.split(), "--passes", "forward", "--time-budget", 0.02]
+    status, out, _ = run(*arguments, "--cache", "off")
+    assert status == 0
+    assert f"WRONG: cuDNN's first choice, {name}: its results are" in out
+    (row,) = json.loads(run(*arguments, "--cache", "off", "--format", "json").out)
+    assert row["heuristic"]["wrong_first"]["name"] == name
+
+
+@pytest.mark.anywhere
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize(("rewrite", "shape"), [("split1", (2, 1, 1000)), ("fold2", (1, 1, 2000))])
+def test_partial_filter_gradients_are_not_rounded(rewrite, shape, dtype):
+    from on_gpu import first_precompiled
+
+    p = plain("backward_filter", n=shape[0], c=1, k=1, size=shape[2:], kernel=1, pad=0, dtype=dtype)
+    values = (np.repeat if rewrite == "split1" else np.tile)([70, -69], 1000).reshape(shape)
+    x, dy = (cupy().asarray(each.astype(numpy_dtype(dtype))) for each in (np.ones(shape), values))
+    conv = pinned(p, name := first_precompiled(p, rewrite))
+    assert float(conv.backward_filter(x, dy, (1, 1, 1)).get()[0, 0, 0]) == 1000
+    assert conv.choice("backward_filter").name == name
