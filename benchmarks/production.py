@@ -1,4 +1,4 @@
-"""Start-up from stored choices, changing shapes, threads, scarce memory and determinism.
+"""First calls, changing shapes, threads, scarce memory and determinism.
 
 Each command is one measurement; those that compare processes start their own.
 """
@@ -11,6 +11,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import warnings
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ from pathlib import Path
 from typing import Any
 
 import cupy
+import first_calls
 import numpy as np
 import typer
 
@@ -32,6 +34,7 @@ from cudnn_select.workloads import load
 from cudnn_select.workloads.layer import Layer
 
 app = typer.Typer(add_completion=False)
+app.add_typer(first_calls.app)
 ARRAY_SIDE = 200
 
 
@@ -53,7 +56,7 @@ def device_time(call: timer.Work) -> float:
 
 
 @app.command(hidden=True)
-def first_calls(cache: Path) -> None:
+def first_forwards(cache: Path) -> None:
     rows, choices = layers("resnet50"), Cache(cache)
     arrays = [
         [cupy.zeros(shape, row.dtype) for shape in (row.x_shape, row.w_shape)] for row in rows
@@ -80,7 +83,7 @@ def restart(cache: Path | None = None) -> None:
         for row in layers("resnet50"):
             for pass_ in row.passes:
                 prepare(make_layer(row, cache=choices), row, pass_)
-        seconds, count, unstored = in_new_process("first-calls", choices.path)
+        seconds, count, unstored = in_new_process("first-forwards", choices.path)
     print(
         f"23 first forward calls: {seconds:.2f} s; of {count} choices, {unstored} were not stored"
     )
@@ -131,6 +134,11 @@ def adaptive(sizes: int = 2000) -> None:
     )
 
 
+def host_mib() -> float:
+    pages = int(Path("/proc/self/statm").read_text().split()[1])
+    return pages * os.sysconf("SC_PAGE_SIZE") / 2**20
+
+
 def gpu_mib() -> int:
     """This process's GPU memory, or the whole device's where the driver does not name it."""
     query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
@@ -148,14 +156,10 @@ def growth(sizes: int = 20000) -> None:
     for seen, x in enumerate(changing_inputs(sizes), 1):
         conv(x, w)
         if seen % (sizes // 8) == 0:
-            resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf(
-                "SC_PAGE_SIZE"
-            )
             pool = cupy.get_default_memory_pool().total_bytes()
             print(
-                f"{seen:6} sizes: host {resident / 2**20:.1f} MiB, GPU "
-                f"{gpu_mib()} "
-                f"MiB, of which the pool {pool / 2**20:.0f} MiB"
+                f"{seen:6} sizes: host {host_mib():.1f} MiB, GPU {gpu_mib()} MiB, "
+                f"of which the pool {pool / 2**20:.0f} MiB"
             )
 
 
@@ -176,6 +180,18 @@ def threads(count: int = 8, calls: int = 1000) -> None:
 
     with ThreadPoolExecutor(count) as pool:
         print(f"{count} threads, {calls} calls each: {sum(pool.map(work, range(count)))} wrong")
+
+
+@app.command()
+def brief_threads(count: int = 1500) -> None:
+    """Host memory while one thread after another makes a single call and ends."""
+    conv, x, w = Conv2d(padding=1), cupy.ones((1, 8, 8, 8), "f"), cupy.ones((8, 8, 3, 3), "f")
+    for ended in range(1, count + 1):
+        thread = threading.Thread(target=conv, args=(x, w))
+        thread.start()
+        thread.join()
+        if ended % (count // 5) == 0:
+            print(f"{ended:5} threads: host {host_mib():.1f} MiB")
 
 
 @app.command()

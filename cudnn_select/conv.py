@@ -40,7 +40,7 @@ class Conv:
     layout : {"NCHW", "NHWC"}
         The order of the axes. The order in memory is read from the first argument's strides.
     algo : str or dict of str by pass
-        A mode, such as "timed", "heuristic", "adaptive" or "exhaustive", or a candidate's name.
+        A mode, such as "timed", "instant", "adaptive" or "exhaustive", or a candidate's name.
     workspace_limit : int, str or None
         Bytes, or text such as "8MiB". None allows what is free.
     allow_tf32 : bool

@@ -7,6 +7,7 @@ from cudnn_select.tuning.ranking import Effort, Ranking
 from cudnn_select.tuning.store.format1 import Key
 
 ANY = Effort(0)
+FIRST_KINDS = frozenset(["gemm", "depthwise", "subsample", "transpose", "flip", "pad", "fold"])
 
 
 def key(n=1):
@@ -15,4 +16,4 @@ def key(n=1):
 
 def ranking(name="engine1", effort=Effort(1.0)):  # noqa: B008 - it is frozen
     timed = Trial(name, 512, 1e-5, 8e-6, checked=True, notes=("TENSOR_CORE",))
-    return Ranking((timed, Trial("flip/*", dropped="too slow")), effort)
+    return Ranking((timed, Trial("flip/*", dropped="too slow")), effort, FIRST_KINDS)

@@ -19,6 +19,7 @@ from cudnn_select import Cache, CudnnSelectWarning
 from cudnn_select.candidates.candidate import PlanKey
 from cudnn_select.tuning.cache import shared_cache
 from cudnn_select.tuning.ranking import Effort, Ranking
+from cudnn_select.tuning.store import neighbours
 from cudnn_select.tuning.store.format1 import problem_from_json, problem_to_json
 from cudnn_select.tuning.store.plans import Plans
 
@@ -209,3 +210,21 @@ def test_a_field_that_was_added_changes_no_digest_while_it_is_at_its_default():
     assert problem_from_json(json.loads(json.dumps(problem_to_json(wide)))) == wide
     listed = {name.rstrip("_") for name in problem_to_json(wide)}
     assert listed == {each.name.rstrip("_") for each in dataclasses.fields(wide)}
+
+
+def test_the_nearest_size_lends_and_the_index_keeps_up(tmp_path, monkeypatch):
+    for n in (1, 4, 16):
+        Cache(tmp_path).put(key(n), ranking(f"engine{n}"))
+    reader = Cache(tmp_path)
+    assert [reader.lender(key(n), ANY).key.problem.n for n in (3, 9, 99)] == [4, 16, 16]
+    assert reader.lender(key(10**6), ANY) is None
+    assert reader.lender(dataclasses.replace(key(3), gpu="other"), ANY) is None
+    Cache(tmp_path).put(key(8), ranking("engine8"))
+    Cache(tmp_path).put(key(10), dataclasses.replace(ranking("engine10"), brief=True))
+    assert reader.lender(key(9), ANY).key.problem.n == 8
+
+    with monkeypatch.context() as patched:
+        patched.setattr(neighbours, "_line", None)  # no key is read again
+        assert Cache(tmp_path).lender(key(9), ANY).key.problem.n == 8
+    (tmp_path / "layers.index").write_bytes(b"\xff torn\n" + key(8).digest.encode())
+    assert Cache(tmp_path).lender(key(9), ANY).key.problem.n == 8

@@ -161,7 +161,9 @@ class Uncompilable:
 def test_a_new_kind_is_one_line_and_failing_to_compile_costs_only_its_candidate(monkeypatch):
     from types import SimpleNamespace
 
-    kind = SimpleNamespace(parse=lambda _: None, propose=lambda *_: [Uncompilable()])
+    kind = SimpleNamespace(
+        __name__=__name__, parse=lambda _: None, propose=lambda *_: [Uncompilable()]
+    )
     monkeypatch.setitem(registry.SOLVERS, "uncompilable", kind)
     choice = Case(SMALL).check(layer_for(SMALL, cache=Cache(None), time_budget=0.1))
     reasons = {trial.dropped for trial in choice.ranking if trial.name.endswith("uncompilable")}

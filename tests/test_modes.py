@@ -1,14 +1,23 @@
 """Modes, keys and the search's strategy, on the CPU machine with scripted timings."""
 
+import functools
 import re
 
 import pytest
-from on_gpu import Case, layer_for, plain
+from on_gpu import Case, builder, layer_for, plain
 from reference import assert_close
 
-from cudnn_select import Cache
+from cudnn_select import Cache, Conv2d, CudnnSelectWarning
+from cudnn_select.candidates import registry
+from cudnn_select.policy import Policy
+from cudnn_select.program.epilogue import Epilogue
+from cudnn_select.tuning.audition import Audition
+from cudnn_select.tuning.checking.scratch import GUARD
 from cudnn_select.tuning.choice import Trial
 from cudnn_select.tuning.ranking import Effort, Ranking
+from cudnn_select.tuning.search.bench import GpuBench
+from cudnn_select.tuning.search.score import Search
+from cudnn_select.tuning.search.strategy import Strategy
 
 SMALL = plain(n=2, c=8, k=8, size=(6, 6), dtype="float16", channels_last=True)
 
@@ -74,3 +83,111 @@ def test_host_times_from_before_replays_do_not_decide():
     chatty, quiet = Trial("flip/engine1", 0, 10e-6, 36e-6), Trial("engine2", 0, 20e-6, 12e-6)
     near = Trial("engine3", 0, 19e-6, 12e-6)
     assert Ranking((quiet, near, chatty), Effort(1)).for_today() == (chatty, quiet, near)
+
+
+def by_work(fast):
+    """Times that follow the work, with one engine ahead."""
+    return lambda config, p: (1 if config.engine == fast else 2) * (1e-5 + p.flops * 1e-9)
+
+
+@pytest.fixture
+def tuned(cpu, tmp_path):
+    """A folder in which engine 0, which cuDNN ranks last, has won SMALL."""
+    cpu.seconds = by_work(0)
+    assert choose(cpu, cache=Cache(tmp_path))[0].name == "engine0"
+    return tmp_path
+
+
+@pytest.mark.parametrize("algo", ["instant", "adaptive"])
+def test_a_new_size_borrows_the_winner_and_times_nothing(cpu, tuned, algo):
+    choice, timed = choose(cpu, SMALL.replace(n=3, size=(7, 5)), algo=algo, cache=Cache(tuned))
+    assert (choice.name, choice.source, choice.time, timed) == ("engine0", "borrowed", None, False)
+    assert choice.ranking[0].checked
+    other, timed = choose(cpu, SMALL.replace(k=16), algo=algo, cache=Cache(tuned))
+    assert (other.source, timed) == ("estimated", False)
+
+
+def test_a_borrowed_winner_that_is_wrong_at_this_size_gives_way(cpu, tuned):
+    cpu.fault = lambda config, _: (lambda p, a, b: 0) if config.engine == 0 else None
+    choice, _ = choose(cpu, SMALL.replace(n=3), algo="instant", cache=Cache(tuned))
+    assert (choice.source, choice.ranking[1].name) == ("borrowed", "engine0")
+
+
+def test_a_capture_borrows(cpu, tuned):
+    case = Case(SMALL.replace(n=3))
+    conv = layer_for(case.p, cache=Cache(tuned))
+    with cpu.cupy.Stream() as stream:
+        stream.begin_capture()
+        case.run(conv)
+        stream.end_capture()
+    assert (conv.choice().name, conv.choice().source) == ("engine0", "borrowed")
+
+
+def test_timed_stops_early_only_if_a_neighbours_leaders_hold(cpu, tuned):
+    p = SMALL.replace(size=(8, 8))
+    choice, _ = choose(cpu, p, cache=Cache(tuned))
+    assert (choice.name, choice.source) == ("engine0", "timed")
+    assert len(choice.ranking) <= 4
+    assert choose(cpu, p, cache=Cache(tuned))[0].source == "stored"
+
+    fast = int(re.match(r"engine(\d+)", choose(cpu, algo="heuristic")[0].name)[1])
+    cpu.seconds = by_work(fast)
+    choice, _ = choose(cpu, SMALL.replace(size=(9, 7)), cache=Cache(tuned))
+    assert choice.name.startswith(f"engine{fast}")
+    assert len(choice.ranking) > 10
+
+
+def test_an_upgrade_times_only_the_new_kinds_and_loses_nothing(cpu, tmp_path, monkeypatch):
+    p = SMALL.replace(c=4, k=4, groups=4)
+    with monkeypatch.context() as earlier:
+        earlier.delitem(registry.SOLVERS, "depthwise")
+        old, _ = choose(cpu, p, cache=Cache(tmp_path))
+    assert choose(cpu, p, algo="instant", cache=Cache(tmp_path))[0].name == old.name
+    new, _ = choose(cpu, p, cache=Cache(tmp_path))
+    assert new.name.startswith("depthwise")
+    engines = {name for names in cpu.timed for name in names if name.startswith("engine")}
+    assert engines == {old.name.rpartition("/")[2]}
+    assert {trial.name for trial in old.ranking} < {trial.name for trial in new.ranking}
+    again, timed = choose(cpu, p, cache=Cache(tmp_path))
+    assert (again.name, timed) == (new.name, False)
+
+
+def test_a_serial_engine_is_never_launched_on_the_whole_problem(cpu):
+    p = plain(n=1, c=1, k=1, size=(48_000,), kernel=1023, pad=511, dtype="float64")
+    cpu.seconds = lambda config, p: 1e-5 + p.flops * (1e-7 if p.pass_ != "forward" else 1e-11)
+    with Audition(p, Epilogue(), Policy(), Cache(None)).gate() as gate:
+        search = Search(GpuBench(gate, builder(), Effort(1)), Effort(1))
+        Strategy(search, p, builder()).run()
+    assert cpu.now < 1
+    assert search.best < 0.01
+    assert any("it could take up to" in (t.dropped or "") for t in search.trials.values())
+
+
+def test_a_search_that_its_budget_ends_far_from_the_estimate_warns_once(cpu):
+    cpu.seconds = lambda *_: 0.02
+    with pytest.warns(CudnnSelectWarning, match="raise time_budget") as warned:
+        [choose(cpu, SMALL.replace(k=k), cache=Cache(None), time_budget=0.03) for k in (8, 16)]
+    assert len(warned) == 1
+
+
+@pytest.mark.parametrize("budget", [1e6, 1e99])
+def test_a_vast_budget_stores_what_can_be_read(cpu, tmp_path, budget):
+    choose(cpu, cache=Cache(tmp_path), time_budget=budget)
+    assert Cache(tmp_path).entries()[0].ranking.effort.seconds < 2**31 / 1000
+    assert choose(cpu, cache=Cache(tmp_path), time_budget=budget)[0].source == "stored"
+
+
+def test_what_fitted_in_scarce_memory_is_kept_until_there_is_more(cpu, tmp_path):
+    p = plain(n=8, c=16, k=16, size=(24, 24), dtype="float16")  # cuDNN transposes it
+    prepare = functools.partial(
+        Conv2d.prepare, pass_="forward", x_shape=p.shape("x"), w_shape=p.shape("w"), dtype=p.dtype
+    )
+    cpu.cupy.state.limit = p.traffic + 10 * GUARD + 100_000
+    with pytest.warns(CudnnSelectWarning, match="it is tuned within"):
+        first = prepare(Conv2d(padding=1, cache=Cache(tmp_path)))
+    cpu.timed.clear()
+    second = prepare(Conv2d(padding=1, cache=Cache(tmp_path)))
+    assert (second.choice.name, second.settled, cpu.timed) == (first.choice.name, False, [])
+    cpu.cupy.state.limit = 2**34
+    third = prepare(Conv2d(padding=1, cache=Cache(tmp_path)))
+    assert (third.choice.source, third.settled) == ("timed", True)

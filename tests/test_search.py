@@ -43,11 +43,13 @@ class ScriptedBench:
     def hopeless(self, candidate, launch, best):
         return None
 
-    def predict(self, candidate, launch):
-        return launch.run.on_a_slice and launch.run.on_a_slice * 1e-6
+    def bound(self, candidate, launch, enough, best):
+        return (launch.run.on_a_slice or 0) * 1e-6
 
-    def screen(self, launch, best):
+    def screen(self, candidate, launch, best):
         script = launch.run
+        if script.workspace > 2**30:
+            raise OutOfMemoryError("no room")
         self.screened.append(script.name)
         self.now += 0.01 + script.device * 1e-6
         return Timing((script.screened or script.device) * 1e-6, script.host * 1e-6)
@@ -137,7 +139,13 @@ def test_a_candidate_that_is_slow_on_a_slice_runs_only_as_a_last_resort():
 
 def test_a_shortage_of_memory_is_remembered():
     found, _ = search(Scripted("big", 1, raises=OutOfMemoryError("no room")), Scripted("small", 2))
-    assert found.short_of_memory
+    assert found.starved
+
+
+def test_workspace_that_does_not_fit_makes_it_a_search_under_a_lower_limit():
+    found, ranking = search(Scripted("big", 1, workspace=2**31), Scripted("small", 2))
+    assert (found.starved, ranking.effort.workspace_limit) == (False, 2**31 - 1)
+    assert ranking.trials[0].name == "small"
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,14 @@
 """Policy, bars and families, with cuDNN's real engines for the bundled profile."""
 
 import contextlib
+import itertools
 import re
 import sys
 
 import pytest
+from hypothesis import given
 from on_gpu import Case, offline_builder, pinned, plain
+from strategies import problems
 
 from cudnn_select import Conv2d, CudnnSelectError
 from cudnn_select.candidates import registry
@@ -15,7 +18,7 @@ from cudnn_select.candidates.lowering import lower, lower_within_limit
 from cudnn_select.errors import UnsupportedError
 from cudnn_select.problem import PASSES
 from cudnn_select.program.epilogue import Epilogue
-from cudnn_select.tuning.search.bench import slice_of
+from cudnn_select.tuning.search.bounds import slices
 from cudnn_select.tuning.search.compilers import OUT_OF_TIME, Pool
 
 RESNET = {"n": 64, "c": 64, "k": 64, "size": (56, 56)}
@@ -133,10 +136,15 @@ def test_a_huge_batch_is_split_to_reach_the_fast_engines(dtype, channels_last):
     assert not any("split" in name for name in estimates(p.replace(n=32)))
 
 
-def test_only_large_problems_are_tried_on_a_slice():
-    assert slice_of(plain()) is None
-    blur = plain(n=1, c=1, k=1, size=(2048, 2048), kernel=15, pad=7)
-    assert slice_of(blur).size == (128, 2048)
+@given(problems(channels=(1, 3, 20, 64), kernels=(1, 3, 8, 31), batches=(1, 40)))
+def test_slices_shrink_along_every_axis(p):
+    ladder = [p, *slices(p)]
+    assert all(a.flops / 20 < b.flops < a.flops for a, b in itertools.pairwise(ladder))
+    least = ladder[-1]
+    assert (least.n, max(least.out_size)) == (1, 1)
+    assert max(least.kernel) <= 3
+    assert max(least.c, least.k) < 16 * least.groups
+    assert min(min(each.size) for each in ladder) > 0
 
 
 def test_a_worker_that_crashes_or_overruns_costs_only_its_request():

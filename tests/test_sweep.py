@@ -5,6 +5,7 @@ from on_gpu import offline_builder, plain
 from test_search import Scripted, ScriptedBench
 from test_selection_offline import RESNET
 
+from cudnn_select import CudnnSelectWarning, errors
 from cudnn_select.candidates import registry
 from cudnn_select.candidates.candidate import innermost
 from cudnn_select.candidates.cudnn import variations
@@ -14,7 +15,7 @@ from cudnn_select.candidates.rewrites.transpose import Transpose
 from cudnn_select.lowlevel import Plan
 from cudnn_select.program.epilogue import Epilogue
 from cudnn_select.tuning.ranking import Effort
-from cudnn_select.tuning.search.compilers import OUT_OF_TIME
+from cudnn_select.tuning.search.compilers import BROKEN, OUT_OF_TIME
 from cudnn_select.tuning.search.score import Search
 from cudnn_select.tuning.search.sweep import Sweep
 
@@ -86,3 +87,11 @@ def test_a_plan_that_a_worker_made_is_not_compiled_again(rewrite):
     plan = Plan(graph_of(inner, builder), next(ranked_engines(inner, builder)).config)
     builder.compiled[leaf.plan_key(inner, Epilogue(), builder)] = plan.to_json()
     assert "COMPILED" in lower(candidate, p, Epilogue(), builder).notes
+
+
+def test_a_search_whose_workers_all_fail_warns_and_is_not_exhaustive(monkeypatch):
+    monkeypatch.setattr(errors, "_warned", set())
+    with pytest.warns(CudnnSelectWarning, match="not exhaustive"):
+        search, _ = sweep(HALF, [()], lambda _: False, 90, f"{BROKEN} with status 1")
+    effort = search.finish().effort
+    assert (effort.exhaustive, effort.finished) == (False, False)

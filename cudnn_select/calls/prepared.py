@@ -39,9 +39,9 @@ class Prepared:
         by "adaptive" before it has tuned. Preparing again later may find a better one.
     """
 
-    def __init__(self, binding: Binding, calls: int = 0) -> None:
+    def __init__(self, binding: Binding) -> None:
         self._binding, self._token, self._last = binding, object(), threading.local()
-        ready = binding.choose(calls)
+        ready = binding.choose()
         self.choice, self.workspace = ready.choice, ready.executable.program.workspace
         self.settled, self._review_after = ready.review_after is None, ready.review_after
         self.shape: Shape = binding.forms[2].shape

@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -18,9 +18,9 @@ from . import estimate
 from .candidate import Builder, Candidate, Chain, chain_name, innermost
 from .cudnn.barred import is_ordinary
 from .cudnn.classic import ClassicAlgorithm, ranked_algorithms
-from .cudnn.engine import CudnnEngine, graph_of, ranked_engines
+from .cudnn.engine import CudnnEngine, compiles, graph_of, ranked_engines
 from .lowering import lower, stand_in
-from .registry import REWRITES, SOLVERS
+from .registry import REWRITES, SOLVERS, kinds_in
 from .rewrites import pad
 from .rewrites.pad import Pad
 from .rewrites.split import split_if_huge, splits
@@ -112,6 +112,18 @@ def families(problem: Problem, builder: Builder, most_of_a_kind: int) -> list[Fa
         if counts[pattern] <= most_of_a_kind:
             found.append(family)
     return found
+
+
+def involving(
+    kinds: Collection[str], p: Problem, builder: Builder, best: float
+) -> Iterator[Candidate]:
+    """The likeliest candidates of some kinds, where they may beat the `best` time."""
+    for family in families(p, builder, 4):
+        if family.estimate < best or not family.chain:
+            is_new = not kinds_in(family.chain).isdisjoint(kinds)
+            yield from (each for each in family.own if not kinds_in(each.parts).isdisjoint(kinds))
+            engines = (each for each in family.engines if not compiles(each, p, builder))
+            yield from itertools.islice(engines, 6 * is_new)
 
 
 def split_to_fit(

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 from ..errors import ArgumentError
 from . import gemm
-from .candidate import Candidate
+from .candidate import Candidate, Rewrite, Solver
 from .cudnn import classic, engine
 from .direct import mma, sliding, tiled
 from .rewrites import flip, fold, pad, split, subsample, transpose
@@ -21,6 +21,15 @@ SOLVERS = {"gemm": gemm, "sliding": sliding, "depthwise": tiled, "mma": mma}
 REWRITES = {"subsample": subsample, "transpose": transpose, "flip": flip, "pad": pad, "fold": fold}
 
 _MOST_REWRITES = 32
+
+
+def kinds() -> frozenset[str]:
+    return frozenset(SOLVERS | REWRITES)
+
+
+def kinds_in(parts: Iterable[Rewrite | Solver]) -> set[str]:
+    modules = {type(part).__module__ for part in parts}
+    return {kind for kind, module in (SOLVERS | REWRITES).items() if module.__name__ in modules}
 
 
 def _parse_part(name: str, parsers: Sequence[Callable[[str], T | None]], what: str) -> T:

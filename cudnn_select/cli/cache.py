@@ -33,7 +33,7 @@ def _row(entry: Entry) -> tuple[str, ...]:
     marks = {"bias": p.bias, "alpha": p.scaled, "beta": p.accumulates, "mirrored": p.mirrored}
     marks |= {"TF32": key.allow_tf32, "strict NaN": key.strict_nan}
     search = [
-        "exhaustive" if effort.exhaustive else "timed",
+        "brief" if entry.ranking.brief else "exhaustive" if effort.exhaustive else "timed",
         *[f"cut at {effort.seconds:g} s"] * (not effort.finished),
         *[f"within {format_size(effort.workspace_limit)}"] * (effort.workspace_limit is not None),
     ]

@@ -40,6 +40,16 @@ def allocate(size: int, purpose: str) -> Block:
     return block
 
 
+def has_room(size: int) -> bool:
+    """Only trying shows it, since a pool or a host framework may have a limit of its own."""
+    try:
+        allocate(size, "workspace")
+    except OutOfMemoryError:
+        return False
+    release_spare()
+    return True
+
+
 def free_and_total() -> tuple[int, int]:
     """The device's memory in bytes, as the driver sees it."""
     free, total = cupy().cuda.runtime.memGetInfo()

@@ -19,7 +19,8 @@ THEANO = {
     "time_once": "timed",
     "time_on_shape_change": "timed",
 }
-MODES = ("timed", "heuristic", "exhaustive", "adaptive", "classic:get", "classic:find", *THEANO)
+_OWN = "timed", "instant", "adaptive", "exhaustive", "heuristic"
+MODES = (*_OWN, "classic:get", "classic:find", *THEANO)
 DEFAULT = "timed"
 
 

@@ -12,7 +12,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -26,17 +26,21 @@ from ..runtime.files import PARTIAL, write_whole
 from .choice import Choice
 from .ranking import Effort, Ranking
 from .store.format1 import FORMAT, Entry, Key, LaterReleaseError, check_format
+from .store.neighbours import Neighbours
 from .store.plans import Plans
 from .store.verdicts import Verdicts
 
 VARIABLE = "CUDNN_SELECT_CACHE"
 _IN_MEMORY = 1024  # keys
+_LENDERS = 8  # of the nearest, that are looked at
+_FURTHEST = 256  # times the work; beyond that another size's winner says little
 _LARGEST_ENTRY = 2**24
 _LARGEST_EXPORT = 2**30
 
 
-def _file_name(effort: Effort) -> str:
-    kind = "exhaustive" if effort.exhaustive else "timed"
+def _file_name(ranking: Ranking) -> str:
+    effort = ranking.effort
+    kind = "brief" if ranking.brief else "exhaustive" if effort.exhaustive else "timed"
     reach = "finished" if effort.finished else f"{effort.seconds!r}s"
     limit = "unlimited" if effort.workspace_limit is None else f"{effort.workspace_limit}B"
     return f"v{FORMAT}-{kind}-{reach}-{limit}.json"
@@ -74,9 +78,10 @@ class Cache:
             raise ArgumentTypeError(f"a Cache takes a folder's path or None, not {path!r}")
         self.path = None if path is None else Path(path).expanduser().absolute()
         self.plans, self.verdicts = Plans(self.path), Verdicts(self.path)
+        self._neighbours = Neighbours(self.path)
         #: The answers of the modes that do not search, which are kept only in memory.
         self.answers: Bounded[object, Choice] = Bounded(_IN_MEMORY)
-        self._memory: Bounded[Key, dict[str, Entry]] = Bounded(
+        self._memory: Bounded[str, dict[str, Entry]] = Bounded(
             _IN_MEMORY if path else 16 * _IN_MEMORY
         )
 
@@ -89,15 +94,35 @@ class Cache:
     def __deepcopy__(self, memo: object) -> Cache:
         return self  # a copied layer goes on sharing its choices
 
+    def searches(self, key: Key) -> list[Ranking]:
+        """Every stored search of one key, those of other processes too."""
+        return [entry.ranking for entry in self._entries(key.digest, lambda _: False)]
+
+    def _entries(self, digest: str, suffices: Callable[[Ranking], bool]) -> list[Entry]:
+        known = self._memory.get(digest) or {}
+        if self.path and not any(suffices(entry.ranking) for entry in known.values()):
+            for entry in self._read_folder(self.path / "choices" / digest):
+                known = self._remember(entry)
+        return list(known.values())
+
+    def _best(self, digest: str, suffices: Callable[[Ranking], bool]) -> Entry | None:
+        entries = (entry for entry in self._entries(digest, suffices) if suffices(entry.ranking))
+        return max(
+            entries, key=lambda e: (not e.ranking.brief, e.ranking.effort.merit), default=None
+        )
+
     def get(self, key: Key, asked: Effort) -> Ranking | None:
         """The best stored search that was at least as thorough as `asked`."""
-        known = self._memory.get(key) or {}
-        if self.path and not any(entry.ranking.effort.covers(asked) for entry in known.values()):
-            folder = self.path / "choices" / key.digest
-            for entry in self._read_folder(folder):
-                known = self._remember(entry)
-        covering = [e.ranking for e in known.values() if e.ranking.effort.covers(asked)]
-        return max(covering, key=lambda ranking: ranking.effort.merit, default=None)
+        entry = self._best(key.digest, lambda ranking: ranking.covers(asked))
+        return entry.ranking if entry else None
+
+    def lender(self, key: Key, asked: Effort) -> Entry | None:
+        """Such a search of the same layer at the nearest other batch and size."""
+        for digest in self._neighbours.nearest(key, _LENDERS):
+            entry = self._best(digest, lambda ranking: not ranking.brief and ranking.covers(asked))
+            if entry and 1 / _FURTHEST <= entry.key.problem.flops / key.problem.flops <= _FURTHEST:
+                return entry
+        return None
 
     def put(self, key: Key, ranking: Ranking) -> None:
         entry = Entry(key, ranking)
@@ -109,14 +134,18 @@ class Cache:
             warn_once(f"write {self.path}", message)
 
     def _remember(self, entry: Entry) -> dict[str, Entry]:
-        known = self._memory.get(entry.key) or {}
-        return self._memory.put(entry.key, known | {_file_name(entry.ranking.effort): entry})
+        digest = entry.key.digest
+        if not entry.ranking.brief:
+            self._neighbours.add(entry.key)
+        return self._memory.put(
+            digest, (self._memory.get(digest) or {}) | {_file_name(entry.ranking): entry}
+        )
 
     def _write(self, entry: Entry) -> None:
         if self.path:
             folder = self.path / "choices" / entry.key.digest
             folder.mkdir(parents=True, exist_ok=True)
-            write_whole(folder / _file_name(entry.ranking.effort), _as_text(entry) + "\n")
+            write_whole(folder / _file_name(entry.ranking), _as_text(entry) + "\n")
 
     def _read_folder(self, folder: Path) -> Iterator[Entry]:
         try:
@@ -143,7 +172,7 @@ class Cache:
         """Every stored search."""
         found = [entry for known in self._memory.values() for entry in known.values()]
         found += [entry for folder in self._folders() for entry in self._read_folder(folder)]
-        return list({(e.key, _file_name(e.ranking.effort)): e for e in found}.values())
+        return list({(e.key, _file_name(e.ranking)): e for e in found}.values())
 
     def export_text(self) -> str:
         """Every stored search as one JSON document, without compiled code."""
@@ -176,7 +205,7 @@ class Cache:
                 entry.key, replace(effort, seconds=math.inf) if effort.finished else effort
             ):
                 trials = tuple(replace(trial, checked=False) for trial in entry.ranking.trials)
-                entry = Entry(entry.key, Ranking(trials, effort))
+                entry = Entry(entry.key, replace(entry.ranking, trials=trials))
                 self._write(entry)
                 self._remember(entry)
                 added += 1
@@ -196,6 +225,7 @@ class Cache:
                 folder.rmdir()
         self.plans.clear()
         self.verdicts.clear()
+        self._neighbours.clear()
         self.answers.clear()
         self._memory.clear()
         return removed

@@ -8,7 +8,7 @@ from typing import Literal
 from ..errors import WrongResultError
 from ..text import aligned, format_size, format_time
 
-Origin = Literal["heuristic", "timed", "stored", "pinned"]
+Origin = Literal["heuristic", "timed", "stored", "borrowed", "estimated", "pinned"]
 
 #: The note of a trial that was dropped for its results.
 WRONG = "WRONG"
@@ -61,7 +61,7 @@ class Choice:
         Bytes, a rewrite's temporaries included.
     time : float or None
         Seconds on the device, if it was timed.
-    source : {"heuristic", "timed", "stored", "pinned"}
+    source : {"heuristic", "timed", "stored", "borrowed", "estimated", "pinned"}
     ranking : tuple of Trial
         Every candidate tried, best first, each with its time or the reason it was dropped.
     """

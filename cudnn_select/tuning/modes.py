@@ -29,6 +29,7 @@ logger = logging.getLogger("cudnn_select")
 
 #: An exhaustive search may take this many times `time_budget`.
 EXHAUSTIVE_BUDGETS = 10
+_LONGEST = 7 * 24 * 3600.0  # seconds; timeouts overflow not far beyond
 _LEAST_CALL = 15e-6  # seconds, on the host
 
 
@@ -102,9 +103,11 @@ def _by_mode(mode: str, audition: Audition, calls: int = 0) -> Ready:
         return remembered(audition, heuristic)
     if mode == "adaptive":
         return _adaptive(audition, calls)
+    if mode == "instant":
+        return instant(audition)
     exhaustive = mode == "exhaustive"
     seconds = policy.time_budget * (EXHAUSTIVE_BUDGETS if exhaustive else 1)
-    return timed(audition, Effort(seconds, policy.workspace_limit, exhaustive))
+    return timed(audition, Effort(min(seconds, _LONGEST), policy.workspace_limit, exhaustive))
 
 
 def _classic_get(audition: Audition) -> Ready:
@@ -126,13 +129,14 @@ def _classic_find(audition: Audition) -> Ready:
 
 def _adaptive(audition: Audition, calls: int) -> Ready:
     key, policy = audition.key, audition.policy
-    whole = Effort(policy.time_budget, policy.workspace_limit)
+    whole = Effort(min(policy.time_budget, _LONGEST), policy.workspace_limit)
     stored = audition.cache.get(key, replace(whole, seconds=0))
-    if stored and stored.effort.covers(whole):
+    current = stored and stored.known >= registry.kinds()
+    if stored and current and stored.covers(whole):
         return instant(audition)
     seconds_a_call = max(_LEAST_CALL, estimate.solving(audition.problem, audition.builder))
     PACER.note_calls(key, calls * seconds_a_call)
-    searched = stored.effort.seconds if stored else 0
+    searched = stored.effort.seconds if stored and current else 0
     if not audition.capturing and (seconds := PACER.grant(key, policy.time_budget, searched)):
         began = time.monotonic()
         try:

@@ -26,18 +26,18 @@ class Effort:
     finished: bool = False  # it ran out of candidates before it ran out of time
 
     @property
-    def _room(self) -> float:
+    def room(self) -> float:
         return math.inf if self.workspace_limit is None else self.workspace_limit
 
     def covers(self, asked: Effort) -> bool:
         """Whether a search this thorough answers the request."""
         long_enough = self.finished or self.seconds >= asked.seconds
-        return long_enough and self.exhaustive >= asked.exhaustive and self._room >= asked._room
+        return long_enough and self.exhaustive >= asked.exhaustive and self.room >= asked.room
 
     @property
     def merit(self) -> tuple[bool, float, bool, float]:
         """Orders the searches that cover a request. A tighter limit looked harder below it."""
-        return self.exhaustive, -self._room, self.finished, self.seconds
+        return self.exhaustive, -self.room, self.finished, self.seconds
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,15 @@ class Ranking:
 
     trials: tuple[Trial, ...]
     effort: Effort
+    known: frozenset[str] = frozenset()  # the kinds of candidate that the search had
+    brief: bool = (
+        False  # it only confirmed a neighbour's leaders, so it has nothing to fall back on
+    )
+
+    def covers(self, asked: Effort) -> bool:
+        return self.effort.covers(asked) and not (
+            self.brief and (self.trials[0].workspace or 0) > asked.room
+        )
 
     def for_today(self) -> tuple[Trial, ...]:
         """The trials, led by any that host time kept back before launches were replayed."""

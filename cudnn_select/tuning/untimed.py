@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable
 
 from ..candidates import registry
+from ..candidates.cudnn.engine import compiles
 from ..candidates.families import as_cudnn_ranks
+from ..candidates.guess import likeliest
 from ..errors import CudnnError, UnsupportedError
 from .audition import Audition, Ready, untried
-from .ranking import Effort
+from .ranking import Effort, Ranking
 
 
-def remembered(audition: Audition, choose: Callable[[Audition], Ready], *about: object) -> Ready:
+def remembered(
+    audition: Audition, choose: Callable[[Audition], Ready], about: object = None
+) -> Ready:
     """Share an answer that is not stored with other layers and threads."""
-    key = choose, audition.problem, audition.policy, audition.context.hardware, about
+    key = about or choose, audition.problem, audition.policy, audition.context.hardware
     if choice := audition.cache.answers.get(key):
         with contextlib.suppress(UnsupportedError, CudnnError):
             return Ready(choice, audition.executable(registry.parse(choice.name)))
@@ -34,6 +39,24 @@ def stored(audition: Audition, effort: Effort) -> Ready | None:
     return audition.from_ranking(ranking, "stored") if ranking else None
 
 
+def _borrowed(audition: Audition, lender: Ranking) -> Ready:
+    p, builder = audition.problem, audition.builder
+    theirs = (registry.known(trial.name) for trial in lender.for_today() if not trial.dropped)
+    at_once = (each for each in theirs if each and not compiles(each, p, builder))
+    return audition.first_fit(untried(at_once), "borrowed")
+
+
+def _estimated(audition: Audition) -> Ready:
+    return audition.first_fit(untried(likeliest(audition.problem, audition.builder)), "estimated")
+
+
 def instant(audition: Audition) -> Ready:
+    """A stored choice, else that of the same layer at the nearest size, else our estimate's."""
     any_search = Effort(0, audition.policy.workspace_limit)
-    return stored(audition, any_search) or remembered(audition, heuristic)
+    if ready := stored(audition, any_search):
+        return ready
+    if lender := audition.cache.lender(audition.key, any_search):
+        with contextlib.suppress(UnsupportedError):
+            borrow = functools.partial(_borrowed, lender=lender.ranking)
+            return remembered(audition, borrow, lender.key)
+    return remembered(audition, _estimated)

@@ -14,6 +14,7 @@ from cudnn_select.lowlevel import NumericalNote
 from cudnn_select.problem import PASSES
 from cudnn_select.program.epilogue import Epilogue
 from cudnn_select.tuning.audition import Audition
+from cudnn_select.tuning.ranking import Effort
 from cudnn_select.tuning.search.bench import GpuBench
 
 pytestmark = pytest.mark.gpu
@@ -68,7 +69,7 @@ def test_every_engine_that_we_allow_passes_the_checks(p):
     """Where no check can run there are only the bars."""
     rules = builder(allow_tf32=True)
     with Audition(p, Epilogue(), rules.policy, Cache(None)).gate() as gate:
-        bench, ranked = GpuBench(gate, rules), list(in_cudnn_order(p, rules))
+        bench, ranked = GpuBench(gate, rules, Effort(1)), list(in_cudnn_order(p, rules))
         for candidate in {c.solver.config.engine: c for c in reversed(ranked)}.values():
             if compiles(candidate, p, rules):
                 continue

@@ -11,10 +11,12 @@ from cudnn_select.problem import PASSES, Problem
 pytestmark = pytest.mark.gpu
 
 SHARES = 32
-ALWAYS = [{"algo": mode} for mode in ("heuristic", "classic:get", "adaptive")] + [
+ALWAYS = [{"algo": mode} for mode in ("heuristic", "classic:get", "instant")] + [
     {"deterministic": True}
 ]
-IN_TURN = [{"algo": mode} for mode in ("timed", "classic:find", "time_once", "guess_once")]
+IN_TURN = [
+    {"algo": mode} for mode in ("timed", "adaptive", "classic:find", "time_once", "guess_once")
+]
 IN_TURN += [{"strict_nan": True, "algo": "heuristic"}, {"workspace_limit": 0, "algo": "heuristic"}]
 IN_TURN += [{"algo": "exhaustive", "time_budget": 0.001}]
 

@@ -85,7 +85,7 @@ def test_a_small_limit_splits_the_batch(pass_):
 @pytest.mark.parametrize("tuned", [False, True])
 def test_scarce_memory_slows_a_call_and_stores_nothing(cp, tuned):
     case, cache = Case(HUNGRY), Cache(None)
-    conv = layer_for(HUNGRY, cache=cache, time_budget=0.3, algo="timed" if tuned else "adaptive")
+    conv = layer_for(HUNGRY, cache=cache, time_budget=0.3, algo="timed" if tuned else "heuristic")
     assert case.check(conv).workspace > 2**21
     before = cache.entries()
     fresh = layer_for(HUNGRY, cache=cache, time_budget=0.3)
@@ -301,7 +301,7 @@ def test_adaptive_tunes_only_what_recurs(monkeypatch, searches):
     conv = layer_for(case.p, algo="adaptive", cache=Cache(None), time_budget=0.05)
     for _ in range(200):
         case.run(conv)
-    assert conv.choice().source == "heuristic"
+    assert conv.choice().source == "estimated"
     for _ in range(5000):
         case.run(conv)
     assert case.check(conv).time

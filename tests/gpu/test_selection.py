@@ -139,7 +139,7 @@ class Planted:
 def test_a_faulty_candidate_is_dropped(name, accumulates, reason):
     p = plain(n=8, dtype="float16", channels_last=True, scaled=True, accumulates=accumulates)
     with Audition(p, Epilogue(), Policy(), Cache(None)).gate() as gate:
-        search = Search(GpuBench(gate, builder()), Effort(1))
+        search = Search(GpuBench(gate, builder(), Effort(1)), Effort(1))
         search.attempt(Candidate((), Planted(name)))
         (faulty,) = search.finish().trials
         assert reason in faulty.dropped

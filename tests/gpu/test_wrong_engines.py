@@ -12,7 +12,9 @@ from cudnn_select.runtime.context import current_context
 
 pytestmark = pytest.mark.gpu
 
-UNTIMED = [{"algo": mode} for mode in ("heuristic", "adaptive", "classic:get", "classic:find")]
+UNTIMED = [
+    {"algo": mode} for mode in ("heuristic", "instant", "adaptive", "classic:get", "classic:find")
+]
 MODES = [*UNTIMED, {"deterministic": True}, {"time_budget": 0.2}]
 
 

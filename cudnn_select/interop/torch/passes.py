@@ -113,20 +113,24 @@ class Passes:
         )
         self.y_shape = self._conv.output_shape(spec.x_shape, spec.w_shape)
         self._prepared: dict[tuple[str, bool], Prepared] = {}
+        self._uses_left: dict[tuple[str, bool], int] = {}
 
     def dense(self, tensor: Tensor) -> Tensor:
         tensor = tensor.contiguous(memory_format=self._format)
         return tensor.clone() if tensor.is_neg() or tensor.data_ptr() % ALIGNMENT else tensor
 
     def prepared(self, pass_: str, bias: bool) -> Prepared:
-        if (found := self._prepared.get((pass_, bias))) is None:
+        """A stopgap is kept for as many calls as a layer would keep it."""
+        found = self._prepared.get(key := (pass_, bias))
+        if found is None or not (found.settled or self._uses_left[key]):
             spec, order = self.spec, "NHWC" if self.spec.channels_last else "NCHW"
             with as_host():
                 found = self._conv.prepare(
                     pass_, spec.x_shape, spec.w_shape, self.dtype, bias=bias, memory_order=order
                 )
-            if found.settled:
-                self._prepared[pass_, bias] = found
+            self._uses_left[key], self._prepared[key] = found._review_after or 0, found
+        if not found.settled:
+            self._uses_left[key] = max(0, self._uses_left[key] - 1)
         return found
 
     def run(self, pass_: str, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:

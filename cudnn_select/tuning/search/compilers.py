@@ -27,6 +27,7 @@ from ...runtime.context import current_context
 from ..store.format1 import problem_to_json
 
 OUT_OF_TIME = "there was no time left to compile it", "compiling it took too long"
+BROKEN = "its compiler ended"
 _MOST_WORKERS = 16
 _START_UP = 60  # seconds that a worker may take to load CUDA and cuDNN
 _LEAST_PATIENCE = 5  # seconds for one plan
@@ -136,7 +137,7 @@ class Pool:
     def _collect(self, worker: _Worker, alive: bool) -> Outcome:
         if not alive:
             worker.stop()
-            return Outcome(None, f"its compiler ended with status {worker.process.returncode}")
+            return Outcome(None, f"{BROKEN} with status {worker.process.returncode}")
         answer, worker.received = json.loads(worker.received), b""
         self._idle.append(worker)
         return Outcome(answer, answer.get("error"))

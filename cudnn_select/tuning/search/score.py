@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -17,6 +18,7 @@ from .timer import Burst, Timing, median, shuffled_rounds
 
 _FINALISTS = 6
 _ROUNDS = 5
+_SLACK = 8  # by which a bound may exceed the time, as a problem does its largest slice
 _FINAL_SHARE = 0.1  # of the budget, kept for the final rounds and the checks
 
 
@@ -27,9 +29,13 @@ class Bench(Protocol):
 
     def hopeless(self, candidate: Candidate, executable: Executable, best: float) -> str | None: ...
 
-    def predict(self, candidate: Candidate, executable: Executable) -> float | None: ...
+    def compile_ahead(self, candidates: Iterable[Candidate]) -> None: ...
 
-    def screen(self, executable: Executable, best: float) -> Timing: ...
+    def bound(
+        self, candidate: Candidate, executable: Executable, enough: float, best: float
+    ) -> float: ...
+
+    def screen(self, candidate: Candidate, executable: Executable, best: float) -> Timing: ...
 
     def time(self, executable: Executable, expected: Timing) -> Burst: ...
 
@@ -53,7 +59,8 @@ class _Dropping:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         if not isinstance(error, OutOfMemoryError | UnsupportedError | CudnnError):
             return False
-        self.search.short_of_memory |= isinstance(error, OutOfMemoryError)
+        if isinstance(error, OutOfMemoryError):
+            self.search.lacked_room_for(self.name)
         self.search.skip(self.name, str(error))
         return True
 
@@ -65,7 +72,7 @@ class Search:
         self.bench, self.effort = bench, effort
         self.trials: dict[str, Trial] = {}
         self.candidates: dict[str, Candidate] = {}
-        self.short_of_memory = False
+        self.starved = False  # memory ran short, and not for workspace
         self.cut_short = False
         self._executables: dict[str, Executable] = {}
         self._postponed: dict[str, float] = {}
@@ -84,10 +91,17 @@ class Search:
         return min((trial.cost for trial in self.timed()), default=math.inf)
 
     def goes_on(self) -> bool:
-        """Whether to try another candidate. With no result yet, the budget cannot stop it."""
-        over = self.left <= 0 and bool(self.timed())
+        """Whether to try another candidate. With nothing to run yet, the budget cannot stop it."""
+        over = self.left <= 0 and bool(self.timed() or self._postponed)
         self.cut_short |= over
         return not over
+
+    def lacked_room_for(self, name: str) -> None:
+        """From here on this is a search under a lower limit."""
+        if size := self.trials[name].workspace:
+            self.effort = replace(self.effort, workspace_limit=int(min(self.effort.room, size - 1)))
+        else:
+            self.starved = True
 
     def skip(self, name: str, reason: str) -> None:
         self.trials[name] = replace(self.trials.get(name, Trial(name)), dropped=reason)
@@ -113,31 +127,37 @@ class Search:
             self.skip(name, suspect.reason)
         elif reason := self.bench.hopeless(candidate, executable, best):
             self.skip(name, reason)
-        elif (guess := self.bench.predict(candidate, executable) or 0) > self._patience():
-            self._postponed[name] = guess
-            self.trials[name] = replace(
-                self.trials[name], dropped=f"a slice suggests about {format_time(guess)}"
-            )
+        elif (
+            bound := self.bench.bound(candidate, executable, self._patience(), best)
+        ) > self._patience():
+            self._postponed[name] = bound
+            reason = f"it could take up to {format_time(bound)}"
+            self.trials[name] = replace(self.trials[name], dropped=reason)
         else:
             self._screen(name)
 
     def _patience(self) -> float:
-        """The longest that a candidate may be expected to take and still be run now."""
+        """The longest that a candidate may take and still be run now."""
         budget = max(self.effort.seconds, 0.1)
         return max(budget / 100, 3 * self.best) if self.timed() else budget / 10
 
     def _screen(self, name: str) -> None:
-        timing = self.bench.screen(self._executables[name], self.best)
+        timing = self.bench.screen(self.candidates[name], self._executables[name], self.best)
         self._record(name, timing)
 
     def _record(self, name: str, timing: Timing) -> None:
         device, host = timing
         self.trials[name] = replace(self.trials[name], dropped=None, time=device, host_time=host)
 
-    def _catch_up(self) -> None:
-        """Burst the slow candidates that were put off, while they still look like the best."""
+    def catch_up(self) -> None:
+        """Run those that were put off and may yet win, as far as the budget allows."""
         for name in sorted(self._postponed, key=self._postponed.__getitem__):
-            if self._postponed[name] > self.best or not self.goes_on():
+            bound, best = self._postponed[name], self.best
+            if bound > _SLACK * best:
+                return
+            # One that is sure to win may overrun.
+            if self.timed() and bound > self.left + self.effort.seconds * (bound < best):
+                self.cut_short = True
                 return
             del self._postponed[name]
             with _Dropping(self, name):
@@ -179,7 +199,7 @@ class Search:
         while not any(
             self._passes(t.name) for t in self._ordered(finalists) if t.name in finalists
         ):
-            self._catch_up()
+            self.catch_up()
             if not self.timed():
                 break
             finalists = self._final()

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator
 
 from ...candidates.candidate import Builder, Candidate, Chain, chain_name
 from ...candidates.cudnn import variations
 from ...candidates.cudnn.engine import compiles
-from ...candidates.families import Family, families, split_to_fit
+from ...candidates.families import Family, families, in_cudnn_order, split_to_fit
 from ...problem import Problem
 from ...text import format_time
 from ..choice import Trial
@@ -27,35 +28,52 @@ class Strategy:
     def __init__(self, search: Search, problem: Problem, builder: Builder) -> None:
         self.search, self.problem, self.builder = search, problem, builder
         self.exhaustive = search.effort.exhaustive
+        self.estimate = math.inf  # of the best time, once it has run
         self._hungry: dict[str, Candidate] = {}
         self._already_split: set[str] = set()
         self._to_compile: list[Candidate] = []
 
     def run(self) -> None:
         search = self.search
+        plain, *others = families(self.problem, self.builder, _FOLDS[self.exhaustive])
+        self.estimate = min(family.estimate for family in (plain, *others))
+        # Our kernels for the problem as it stands beat any rewrite of it.
+        order = sorted(
+            [plain, *others], key=lambda f: f.estimate * (0 if f is plain and f.own else 1)
+        )
+        likely = [
+            family for family in order if family is plain or family.estimate < 3 * self.estimate
+        ]
+        self.compile_ahead(
+            [each for family in likely for each in (*family.own, *self._first_engine(family))]
+        )
         tried: list[Family] = []
-        for family in families(self.problem, self.builder, _FOLDS[self.exhaustive]):
+        for family in order:
             if not search.goes_on():
                 return
-            if tried and family.estimate > search.best * (1.5 if self.exhaustive else 1):
+            if family is not plain and family.estimate > search.best * (
+                1.5 if self.exhaustive else 1
+            ):
                 search.skip(
                     f"{family.name}/*", f"estimated at {format_time(family.estimate)} or more"
                 )
                 continue
             tried.append(family)
-            self._try(family.own)
-            self._try(self._affordable(family), _FIRST_LOOK)
+            self.attempt_each(family.own)
+            self.attempt_each(self._affordable(family), _FIRST_LOOK)
             self._split_hungry()
+        search.catch_up()
 
         contenders = [f for f in tried if self._best_of(f) <= _CONTENDING * search.best]
         contenders = sorted(contenders, key=self._best_of)[: _DEEP_FAMILIES[self.exhaustive]]
         # The unchanged problem's other engines are what a lower workspace limit falls back on.
-        for family in [*contenders, tried[0]]:
-            self._try(self._affordable(family))
+        for family in [*contenders, plain]:
+            self.attempt_each(self._affordable(family))
+        search.catch_up()
         self._split_hungry()
         if self.exhaustive:
             for chain in self._leading_chains():
-                self._try(variations.unlisted(chain, self.problem, self.builder))
+                self.attempt_each(variations.unlisted(chain, self.problem, self.builder))
         for leader in self._leaders(3 if self.exhaustive else 1):
             self._turn_knobs(leader)
         if self.exhaustive:
@@ -64,7 +82,7 @@ class Strategy:
             Sweep(search, self.problem, self.builder).run(chains, listed)
         self._split_leader()
 
-    def _try(self, candidates: Iterable[Candidate], most: float = math.inf) -> list[Trial]:
+    def attempt_each(self, candidates: Iterable[Candidate], most: float = math.inf) -> list[Trial]:
         """Attempt candidates until `most` have been timed, or have turned out to be too slow."""
         trials = []
         for candidate in candidates:
@@ -78,6 +96,17 @@ class Strategy:
             elif (most := most - 1) <= 0:
                 break
         return trials
+
+    def compile_ahead(self, candidates: Iterable[Candidate]) -> None:
+        self.search.bench.compile_ahead(candidates)
+
+    def precompiled(self, candidates: Iterable[Candidate]) -> Iterator[Candidate]:
+        return (each for each in candidates if not compiles(each, self.problem, self.builder))
+
+    def _first_engine(self, family: Family) -> Iterator[Candidate]:
+        """All of a family's engines have the same copies around them."""
+        engines = in_cudnn_order(self.problem, self.builder, family.chain)
+        return self.precompiled(itertools.islice(engines, bool(family.chain)))
 
     def _affordable(self, family: Family) -> Iterator[Candidate]:
         """cuDNN's ranking. An engine that must compile for a second is tried only if it leads."""
@@ -111,7 +140,7 @@ class Strategy:
 
     def _turn_knobs(self, leader: Candidate) -> None:
         for knob in variations.knobs_of(leader, self.problem, self.builder):
-            trials = self._try(variations.turned(leader, knob, self.problem, self.builder))
+            trials = self.attempt_each(variations.turned(leader, knob, self.problem, self.builder))
             timed = [
                 t for t in (self.search.trials[leader.name], *trials) if t.time and not t.dropped
             ]
@@ -126,7 +155,7 @@ class Strategy:
     def _split(self, candidate: Candidate, limit: int) -> None:
         if self.search.goes_on():
             smaller = split_to_fit(candidate, limit, self.problem, self.builder)
-            self._try([smaller] if smaller else [])
+            self.attempt_each([smaller] if smaller else [])
 
     def _split_hungry(self) -> None:
         """The likeliest engine of each family that the limit ruled out, on parts of the batch."""

@@ -9,13 +9,14 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...candidates.candidate import Builder, Candidate, Chain
 from ...candidates.cudnn import variations
+from ...errors import warn_once
 from ...problem import Problem
 from ..choice import Trial
-from .compilers import OUT_OF_TIME, compile_elsewhere
+from .compilers import BROKEN, OUT_OF_TIME, compile_elsewhere
 from .score import Search
 
 _FIRST_WAVE = 16  # configurations; the later ones are mostly variants of these
@@ -59,7 +60,7 @@ class Sweep:
 
     def _try(self, candidates: Sequence[Candidate]) -> list[Trial]:
         """The trials of those that compile."""
-        search, trials = self.search, []
+        search, trials, broken = self.search, [], 0
         if not candidates or not search.goes_on():
             return []
         for candidate, failure in self.compiler(
@@ -67,9 +68,17 @@ class Sweep:
         ):
             if failure:
                 search.cut_short |= failure in OUT_OF_TIME
+                broken += failure.startswith(BROKEN)
                 search.skip(candidate.name, failure)
             elif search.goes_on():
                 trials.append(search.attempt(candidate))
+        if broken == len(candidates):
+            warn_once(
+                "workers",
+                f"the search is not exhaustive, as no engine could be compiled: {failure}",
+            )
+            search.effort = replace(search.effort, exhaustive=False)
+        search.cut_short |= bool(broken)
         return trials
 
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import random
 import statistics
 import time
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from typing import NamedTuple, TypeVar
 
 from ...program.executable import launch_kernel
@@ -18,6 +20,7 @@ Work = Callable[[], object]
 
 _SPIN = Source.beside(__file__, "spin.cu", "float32")
 _LONGEST_SPIN = 0.05
+_QUICK_LAUNCH = 150e-6
 
 
 class Timing(NamedTuple):
@@ -44,17 +47,24 @@ def _spin(seconds: float) -> None:
     launch_kernel(KernelCall(_SPIN, "spin", (1,), (Wide(seconds * 1e9),), threads=1))
 
 
-def first_call(call: Work) -> Timing:
-    """Burst once. Kernels load on their first launch, which is work done once."""
+def _once(call: Work, timing: AbstractContextManager[None]) -> Timing:
     start, end = streams.new_event(), streams.new_event()
     start.record()
     began = time.perf_counter()
-    with once.setting_up():
+    with timing:
         call()
     host = time.perf_counter() - began
     end.record()
-    # The device waited while the host loaded, so that share of its time is not work.
-    return Timing(max(1e-6, streams.seconds_between(start, end) - host), min(host, 50e-6))
+    # The device may have waited for the host, so that share of its time does not count.
+    return Timing(max(1e-6, streams.seconds_between(start, end) - host), host)
+
+
+def first_call(call: Work) -> Timing:
+    """Run once; twice if the host took long, to tell loading a kernel from a slow launch."""
+    first = _once(call, once.setting_up())
+    if first.host < _QUICK_LAUNCH or first.device > max(first.host, 5e-3):
+        return first._replace(host=min(first.host, _QUICK_LAUNCH / 3))
+    return _once(call, contextlib.nullcontext())
 
 
 def burst(call: Work, expected: Timing, seconds: float, most: int) -> Burst:

@@ -11,12 +11,13 @@ from typing import Any
 
 from ...candidates.candidate import Builder
 from ...candidates.cudnn.engine import graph_of
-from ...errors import CudnnSelectError
+from ...errors import CudnnSelectError, InstallationError, NoDeviceError
 from ...lowlevel import EngineConfig, Plan
 from ...policy import Policy
 from ...runtime.context import current_context
 from ...runtime.cuda import cupy
 from ..store.format1 import problem_from_json
+from .compilers import BROKEN
 
 _IDLE_SECONDS = 20  # then it exits, which gives its GPU memory back
 
@@ -39,6 +40,8 @@ def main() -> None:
     while select.select([sys.stdin], [], [], _IDLE_SECONDS)[0] and (line := sys.stdin.readline()):
         try:
             answer = {"plan": build(json.loads(line))}
+        except (InstallationError, NoDeviceError, MemoryError) as error:
+            answer = {"error": f"{BROKEN}: {error}"}
         except CudnnSelectError as error:
             answer = {"error": str(error)}
         print(json.dumps(answer), file=answers, flush=True)

@@ -58,6 +58,11 @@ class Key:
     def to_json(self) -> dict[str, Any]:
         return _to_json(self, _KEY) | {"problem": problem_to_json(self.problem)}
 
+    @classmethod
+    def from_json(cls, data: Any) -> Key:
+        fields = _record(data, "key", _KEY, strict=True)
+        return cls(problem_from_json(fields.pop("problem")), **fields)
+
     @cached_property
     def digest(self) -> str:
         return hashlib.sha256(json.dumps(self.to_json(), sort_keys=True).encode()).hexdigest()[:32]
@@ -69,11 +74,18 @@ class Entry:
     ranking: Ranking
 
     def to_json(self) -> dict[str, Any]:
+        ranking = self.ranking
         return {
             "format": FORMAT,
             "key": self.key.to_json(),
-            "effort": _to_json(self.ranking.effort, _EFFORT),
-            "ranking": [_to_json(trial, _TRIAL) for trial in self.ranking.trials],
+            "effort": _to_json(ranking.effort, _EFFORT),
+            **(
+                {}
+                if ranking.known == _first_kinds(ranking.trials)
+                else {"known": sorted(ranking.known)}
+            ),
+            **({"brief": True} if ranking.brief else {}),
+            "ranking": [_to_json(trial, _TRIAL) for trial in ranking.trials],
         }
 
     @classmethod
@@ -81,16 +93,25 @@ class Entry:
         """Raises ValueError, naming the field, unless `data` is a whole and sound entry."""
         check_format(data)
         entry = _record(data, "the entry", _ENTRY)
-        key = _record(entry["key"], "key", _KEY, strict=True)
+        key = Key.from_json(entry["key"])
         effort = Effort(**_record(entry["effort"], "effort", _EFFORT))
         trials = tuple(map(_trial, entry["ranking"]))
-        key["problem"] = problem_from_json(key["problem"])
         timed = [trial.name for trial in trials if not trial.dropped]
         if not timed:
             raise ValueError("the ranking has no timed candidate")
         if not any(map(registry.known, timed)):  # names of later releases are kept, and skipped
             registry.parse(timed[0])
-        return cls(Key(**key), Ranking(trials, effort))
+        added = _record(
+            {"known": [], "brief": False} | data, "the entry", {"known": list, "brief": bool}
+        )
+        known = frozenset(map(str, added["known"])) if "known" in data else _first_kinds(trials)
+        return cls(key, Ranking(trials, effort, known, added["brief"]))
+
+
+def _first_kinds(trials: tuple[Trial, ...]) -> frozenset[str]:
+    """What a search knew that does not say. Only some such had the sliding kernels."""
+    kinds = {"gemm", "depthwise", "subsample", "transpose", "flip", "pad", "fold"}
+    return frozenset(kinds | {"sliding" for trial in trials if trial.name.startswith("sliding")})
 
 
 def check_format(data: Any) -> None:
@@ -185,7 +206,10 @@ def problem_from_json(data: dict[str, Any]) -> Problem:
     if fields["dtype"] not in DTYPES:
         raise LaterReleaseError(f"the problem has an unknown dtype, {fields['dtype']!r}")
     sound = fields["pass"] in PASSES and 1 <= rank <= 3
-    sound &= all(len(fields[name]) == rank for name in (*_AXES, "padding")) and fields["groups"] > 0
+    sound &= (
+        all(len(fields[name]) == rank for name in (*_AXES, "padding"))
+        and min(fields[name] for name in ("n", "c", "k", "groups")) > 0
+    )
     sound &= all(type(size) is int and size > 0 for name in _AXES for size in fields[name])
     sound &= all(type(pair) is list and list(map(type, pair)) == [int, int] for pair in pairs)
     if not sound:
