@@ -28,15 +28,18 @@ from cudnn_select.workloads import load
 from cudnn_select.workloads.layer import Layer
 
 app = typer.Typer()
-Config = Annotated[str, typer.Option(help="DTYPE:LAYOUT, with tf32 as a dtype.")]
+Config = Annotated[str, typer.Option(help="DTYPE:LAYOUT of rows with no dtype; tf32 is one.")]
 HALF = "float16:NHWC"
 
 
 def passes_of(workload: str, config: str) -> list[tuple[Layer, Pass]]:
     dtype, _, layout = config.partition(":")
-    rows = load.settled(load.read(workload), dtype=dtype.replace("tf32", "float32"), layout=layout)
-    rows = [replace(row, allow_tf32=dtype == "tf32") for row in rows]
-    return [(row, pass_) for row in rows for pass_ in row.passes]
+    tf32, dtype = dtype == "tf32", dtype.replace("tf32", "float32")
+    rows = [
+        row if row.dtype else replace(row, dtype=dtype, layout=layout, allow_tf32=tf32)
+        for row in load.read(workload)
+    ]
+    return [(row, pass_) for row in load.settled(rows) for pass_ in row.passes]
 
 
 class First(NamedTuple):
@@ -173,8 +176,8 @@ def budget(
         shares, seconds = [], []
         for layer, pass_ in passes_of(workload, config):
             if cold:
-                compiler._compiled.cache_clear()
-                compiler._module.cache_clear()
+                for kept in (compiler._compiled, compiler._module, compiler.load):
+                    kept.cache_clear()
             exercise, alone = Exercise(layer, pass_), Cache(None)
             first = first_call(exercise, "timed", alone)
             show(exercise, [first], [winner := first.choice.time or 0])

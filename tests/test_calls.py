@@ -1,5 +1,6 @@
 """The short path, replays and lifetimes, on the CPU machine."""
 
+import gc
 import sys
 import threading
 import time
@@ -7,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import pytest
+from host import machine
 from on_gpu import Case, first_precompiled, layer_for, pinned, plain
 from reference import assert_close, convolve, random_array
 
@@ -131,6 +133,23 @@ def test_new_threads_take_over_the_state_of_finished_ones(cpu, folded):
         thread.join()
     assert len(set(contexts)) == 1
     assert contexts[0] is not current_context()
+
+
+def test_a_thread_that_leaves_a_cycle_behind_does_not_close_its_handle(cpu, monkeypatch):
+    closed = []
+    monkeypatch.setattr(machine.Profile, "__del__", lambda _: closed.append(1), raising=False)
+
+    def work():
+        current_context()
+        cycle = [this_thread.lease]
+        cycle.append(cycle)
+
+    gc.collect()
+    closed.clear()
+    (thread := threading.Thread(target=work)).start()
+    thread.join()
+    gc.collect()
+    assert not closed
 
 
 def test_a_destroyed_graphs_workspace_is_freed_with_no_further_call(cpu, folded):

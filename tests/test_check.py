@@ -22,7 +22,9 @@ def test_the_float64_kernel_agrees_with_numpy(p):
     case, whole = Case(p), convolve(p, *Case(p).host[:2])
     indices = tuple(reference.sample_indices(p).T)
     expected = whole.reshape(*whole.shape[:2], *in_3d(whole.shape[2:]))[indices]
-    found = reference.Sample(p).expected(case.a.data.ptr, case.b.data.ptr)
+    sample, readings = reference.Sample(p), reference.Readings()
+    found = sample.expected(readings, case.a.data.ptr, case.b.data.ptr)
+    readings.fetch()
     np.testing.assert_allclose(found, expected, atol=1e-10)
 
 
@@ -51,7 +53,10 @@ def test_random_inputs_are_uniform_and_outliers_are_counted():
     assert np.histogram(seen.get(), 4, (8, 12))[0].min() > 4800
     assert abs(np.corrcoef(seen.get()[1:], seen.get()[:-1])[0, 1]) < 0.03
     seen[[0, 7, -1]] = np.nan, 12.5, -np.inf
-    assert reference.count_outside(seen.data.ptr, "float32", 20_000, 10, 2 / 64) == 3
+    readings = reference.Readings()
+    outliers = readings.outliers(seen.data.ptr, "float32", 20_000, 10, 1 / 32)
+    readings.fetch()
+    assert outliers == 3
 
 
 def test_one_wrong_sample_among_many_is_an_error():

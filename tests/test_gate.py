@@ -61,7 +61,7 @@ def spoil_the_first(cpu, p, fault, **policy):
 
 
 def checks(cpu):
-    return cpu.launched.count("count_changed") // 4
+    return cpu.launched.count("count_changed")
 
 
 @pytest.mark.parametrize("options", MODES, ids=str)
@@ -134,15 +134,17 @@ def test_a_stored_winner_that_only_an_earlier_check_has_seen_is_checked_again(cp
 @pytest.mark.parametrize("options", [{}, {"deterministic": True}])
 def test_a_first_call_is_checked_during_a_capture_too(cpu, options):
     name, case = spoil_the_first(cpu, SMALL, off_by_an_edge), Case(SMALL)
-    conv = layer_for(SMALL, cache=Cache(None), **options)
     with cpu.cupy.Stream() as stream:
         stream.begin_capture()
-        result = case.run(conv)
+        # The second check takes over the first one's handle.
+        convs = [layer_for(SMALL, cache=Cache(None), **options) for _ in range(2)]
+        results = list(map(case.run, convs))
         graph = stream.end_capture()
-        assert len(graph.work) == 1
+        assert len(graph.work) == 2
         graph.launch()
-    assert_close(result, case.expected, "float16")
-    assert conv.choice().name != name
+    for conv, result in zip(convs, results, strict=True):
+        assert_close(result, case.expected, "float16")
+        assert conv.choice().name != name
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ def _occupied(channels: int, small_tile: int, large_tile: int) -> float:
     return (round_up(channels, small_tile) + round_up(channels, large_tile)) / 2
 
 
-def solving(problem: Problem, builder: Builder) -> float:
+def solving(problem: Problem, builder: Builder, plain_share: float = _OF_PEAK / 2) -> float:
     """A hopeful time for the best engine on the problem as it stands."""
     p, hardware = problem, builder.hardware
     c, k = p.c // p.groups, p.k // p.groups
@@ -38,12 +38,22 @@ def solving(problem: Problem, builder: Builder) -> float:
         work *= max(1, hardware.processors / tiles) ** 0.5
     arithmetic = work / (_OF_PEAK * hardware.rate(p.dtype, builder.policy.allow_tf32))
     if not p.number.narrow:  # some engines without tensor cores pay only for the channels there are
-        arithmetic = min(arithmetic, p.flops / (_OF_PEAK / 2 * hardware.rate(p.dtype, False)))
+        arithmetic = min(arithmetic, p.flops / (plain_share * hardware.rate(p.dtype, False)))
     memory = _moving(p.traffic, builder)
     if p.written == "x" and max(p.stride) > 1:  # it runs as one small product for each phase
         penalty = 1 + min(32, prod(p.stride)) / 8
         arithmetic, memory = penalty * arithmetic, penalty * memory
     return _LAUNCH + max(arithmetic, memory) + 0.2 * min(arithmetic, memory)
+
+
+def as_ranked(p: Problem, builder: Builder) -> float:
+    """The likely time of cuDNN's first choice, which is far from the best on thin layers."""
+    seconds, channels = solving(p, builder, _OF_PEAK / 8), (p.c // p.groups, p.k // p.groups)
+    if not p.channels_last and max(p.kernel) > 1 and min(channels) >= 16:
+        seconds += 2 * _moving(p.traffic, builder)  # it transposes
+    if p.channels_last and min(channels) > 32 and any(each * p.itemsize % 16 for each in channels):
+        seconds *= 4
+    return seconds * (2.5 if p.written == "w" and min(channels) < 64 and p.groups == 1 else 1)
 
 
 def _copying(recipe: Recipe, outer: Problem, builder: Builder) -> float:

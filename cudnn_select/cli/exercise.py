@@ -14,7 +14,7 @@ from ..problem import Pass
 from ..runtime import streams
 from ..runtime.arrays import Array, Form
 from ..tuning.checking import scratch
-from ..tuning.checking.reference import Sample, Values, count_outside, relative_error
+from ..tuning.checking.reference import Readings, Sample, relative_error
 from ..workloads.layer import Layer
 
 
@@ -72,22 +72,18 @@ class Exercise:
     def _sample(self) -> Sample:
         return Sample(self.problem)
 
-    @cached_property
-    def _expected(self) -> Values:
-        swapped = self.layer.geometry.swaps(self.pass_)
-        a, b = (self.b, self.a) if swapped else (self.a, self.b)
-        return self._sample.expected(a.data.ptr, b.data.ptr)
-
     def error(self, result: Array) -> float:
         """The relative error of a sample of the first result since `reset`, against float64.
 
         It is infinite if any output at all is NaN or wild.
         """
-        p, alpha, expected = self.problem, self.layer.alpha, self._expected
-        if count_outside(result.data.ptr, p.dtype, result.size, 0, abs(alpha)):
+        sample, readings, alpha = self._sample, Readings(), self.layer.alpha
+        a, b = (self.b, self.a) if self.layer.geometry.swaps(self.pass_) else (self.a, self.b)
+        sums = sample.expected(readings, a.data.ptr, b.data.ptr)
+        bias = 0 if self.bias is None else sample.biases(readings, self.bias.data.ptr)
+        wild = readings.outliers(result.data.ptr, self.problem.dtype, result.size, 0, abs(alpha))
+        actual = sample.outputs(readings, result.data.ptr)
+        readings.fetch()
+        if wild:
             return float("inf")
-        if self.bias is not None:
-            expected = expected + self._sample.biases(self.bias.data.ptr)
-        return relative_error(
-            self._sample.outputs(result.data.ptr) / (alpha or 1), expected * bool(alpha)
-        )
+        return relative_error(actual / (alpha or 1), (sums + bias) * bool(alpha))

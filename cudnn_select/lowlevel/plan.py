@@ -10,7 +10,7 @@ from .backend_enums import Attr, Kind, Type
 from .graph import TENSOR_IDS, EngineConfig, Graph
 from .handle import Handle
 from .library import cudnn, failure, ffi
-from .native import Buffer, Native, address
+from .native import Buffer, address
 from .profile import DeviceProfile
 
 _MOST_PACKS = 32
@@ -32,7 +32,7 @@ class Plan(Descriptor):
         Bytes of workspace that `execute` needs.
     """
 
-    __slots__ = ("_execute", "_packs", "workspace_size")
+    __slots__ = ("_execute", "_lib", "_packs", "workspace_size")
 
     def __init__(self, graph: Graph, config: EngineConfig) -> None:
         choices = [
@@ -70,8 +70,8 @@ class Plan(Descriptor):
     def _finish(self) -> None:
         self.finalize()
         self.workspace_size = self.get_int(Attr.EXECUTION_PLAN_WORKSPACE_SIZE)
-        self._packs: dict[tuple[int, int, int, int], Native] = {}
-        self._execute = cudnn().cudnnBackendExecute
+        self._packs: dict[tuple[int, int, int, int], Any] = {}
+        self._lib, self._execute = cudnn(), cudnn().cudnnBackendExecute
 
     def to_json(self) -> str:
         """The plan, with its compiled kernel if it has one, for this GPU model and cuDNN."""
@@ -92,26 +92,32 @@ class Plan(Descriptor):
     def launch(self, handle: Any, addresses: tuple[int, int, int, int]) -> None:
         """`execute` with nothing checked or converted, for the per-call path."""
         pack = self._packs.get(addresses) or self._pack(addresses)
-        status = self._execute(handle, self._pointer, pack._pointer)
-        if status:
+        if status := self._execute(handle, self._pointer, pack):
             raise failure("cudnnBackendExecute", status)
 
-    def _pack(self, addresses: tuple[int, int, int, int]) -> Native:
+    def _pack(self, addresses: tuple[int, int, int, int]) -> Any:
         # Memory pools hand out the same few addresses, so their variant packs are worth keeping.
-        if len(self._packs) >= _MOST_PACKS:
-            del self._packs[next(iter(self._packs))]
-        lib, out, values = cudnn(), _new(_VOID_PP), _new(_ADDRESSES, addresses)
+        lib, packs = self._lib, self._packs
+        out, values = _new(_VOID_PP), _new(_ADDRESSES, addresses)
+        if len(packs) >= _MOST_PACKS:
+            self._destroy(packs.pop(next(iter(packs))))
         if status := lib.cudnnBackendCreateDescriptor(_PACK, out):
             raise failure("cudnnBackendCreateDescriptor", status)
-        raw, set_attribute = out[0], lib.cudnnBackendSetAttribute
-        pack = Native(raw, lib.cudnnBackendDestroyDescriptor)
+        pack, set_attribute = out[0], lib.cudnnBackendSetAttribute
         if status := (
-            set_attribute(raw, _UNIQUE_IDS, _INT64, 3, _IDS)
-            or set_attribute(raw, _POINTERS, _VOID_PTR, 3, values)
-            or set_attribute(raw, _WORKSPACE, _VOID_PTR, 1, values + 3)
+            set_attribute(pack, _UNIQUE_IDS, _INT64, 3, _IDS)
+            or set_attribute(pack, _POINTERS, _VOID_PTR, 3, values)
+            or set_attribute(pack, _WORKSPACE, _VOID_PTR, 1, values + 3)
+            or lib.cudnnBackendFinalize(pack)
         ):
-            raise failure("cudnnBackendSetAttribute", status)
-        if status := lib.cudnnBackendFinalize(raw):
-            raise failure("cudnnBackendFinalize", status)
-        self._packs[addresses] = pack
+            error = failure("cudnnBackendFinalize", status)
+            self._destroy(pack)
+            raise error
+        packs[addresses] = pack
         return pack
+
+    def close(self) -> None:
+        packs = getattr(self, "_packs", {})
+        while packs and self._born == self._era:
+            self._destroy(packs.popitem()[1])
+        super().close()

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import struct
+from array import array
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -30,10 +30,10 @@ _OPERANDS = struct.Struct("4Q3d")
 def _kernel(step: Kernel, context: Context) -> _Launcher:
     call, (alpha, beta, bias) = step.call, step.epilogue
     function = compiler.load(text_of(call.source), call.name, call.shared, context.device)
-    operands = ctypes.create_string_buffer(_OPERANDS.pack(0, 0, 0, 0, alpha, bias or 0, beta))
-    fields = ctypes.create_string_buffer(call.packed())
-    table = (ctypes.c_void_p * 2)(ctypes.addressof(operands), ctypes.addressof(fields))
-    held = ctypes.addressof(table), table, fields
+    operands = array("B", _OPERANDS.pack(0, 0, 0, 0, alpha, bias or 0, beta))
+    fields = array("B", call.packed())
+    table = array("Q", (operands.buffer_info()[0], fields.buffer_info()[0]))
+    held = table.buffer_info()[0], table, fields
     launch_kernel, write = cupy().cuda.driver.launchKernel, _POINTERS.pack_into
     x, y, z = (*call.grid, 1, 1)[:3]
     threads, shared, biased = call.threads, call.shared, bias is not None

@@ -42,6 +42,11 @@ def is_small(problem: Problem) -> bool:
     return max(map(problem.elements, ROLES)) < INDEX_LIMIT
 
 
+@functools.cache
+def _beside(module: str, name: str) -> Path:
+    return Path(module).with_name(name)
+
+
 class Source(NamedTuple):
     """A .cu file with the macros that specialise it."""
 
@@ -51,7 +56,7 @@ class Source(NamedTuple):
 
     @classmethod
     def beside(cls, module: str, name: str, dtype: str, /, **macros: int) -> Source:
-        return cls(Path(module).with_name(name), dtype, tuple(macros.items()))
+        return cls(_beside(module, name), dtype, tuple(macros.items()))
 
 
 @functools.cache

@@ -87,6 +87,7 @@ def _module(text: str, device: int) -> int:
     return int(cupy().cuda.driver.moduleLoadData(code))
 
 
+@functools.cache
 def load(text: str, name: str, shared: int, device: int) -> int:
     """The address of a kernel that may use `shared` bytes of dynamic shared memory."""
     driver = cupy().cuda.driver

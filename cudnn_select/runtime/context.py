@@ -95,7 +95,8 @@ class _Lease:
         try:
             self.state = _idle.pop()
         except IndexError:
-            self.state = ThreadState()
+            _all.append(state := ThreadState())
+            self.state = state
         self.devices: set[int] = set()
         self._give_back = _idle.append
         for context in self.state.contexts.values():
@@ -111,6 +112,7 @@ class _ThisThread(threading.local):
 
 
 _idle: list[ThreadState] = []
+_all: list[ThreadState] = []  # or a lease that ends in a cycle would have its handles finalized
 this_thread = _ThisThread()
 
 
@@ -118,6 +120,7 @@ def forget_all() -> None:
     """Start afresh, as a forked child must."""
     vars(this_thread).clear()
     _idle.clear()
+    _all.clear()
 
 
 os.register_at_fork(after_in_child=forget_all)

@@ -34,14 +34,13 @@ def set_bytes(address: int, value: int, size: int) -> None:
 def upload(address: int, values: np.ndarray[Any, Any]) -> None:
     runtime, values = cupy().cuda.runtime, np.ascontiguousarray(values)
     kind = runtime.memcpyHostToDevice
+    # A copy from pageable memory has read its source by the time that it returns.
     runtime.memcpyAsync(address, values.ctypes.data, values.nbytes, kind, current())
-    synchronize()
 
 
-def download(address: int, count: int) -> np.ndarray[Any, Any]:
-    """`count` float64 values, once the stream has got this far."""
-    runtime, values = cupy().cuda.runtime, np.empty(count)
+def download(address: int, values: np.ndarray[Any, Any]) -> None:
+    """Fill `values`, once the stream has got this far."""
+    runtime = cupy().cuda.runtime
     kind = runtime.memcpyDeviceToHost
     runtime.memcpyAsync(values.ctypes.data, address, values.nbytes, kind, current())
     synchronize()
-    return values

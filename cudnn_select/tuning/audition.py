@@ -91,7 +91,8 @@ class Audition:
 
     def _flaw_aside(self, candidate: Candidate) -> Flaw | None:
         device = cupy().cuda.Device(self.context.device)
-        with device, relaxed_capture(), current_context().private_stream:
+        # The stream comes first: cuDNN cannot even be set to the default one during a capture.
+        with device, relaxed_capture(), self.context.private_stream:
             audition = Audition(self.problem, self.epilogue, self.policy, self.cache)
             with audition.gate() as gate:
                 return audition._flaw(gate, candidate)

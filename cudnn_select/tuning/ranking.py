@@ -59,7 +59,8 @@ class Ranking:
     def for_today(self) -> tuple[Trial, ...]:
         """The trials, led by any that host time kept back before launches were replayed."""
         timed = [t for t in self.trials if t.time is not None and not t.dropped]
-        better = [t for t in timed if t.cost * (1 + SCREENING_NOISE) < timed[0].cost]
+        bound = timed[0].cost / (1 + SCREENING_NOISE) if timed else 0
+        better = [t for t in timed if (t.time or 0) < bound and t.cost < bound]
         if not better:
             return self.trials
         return *best_first(better), *(trial for trial in self.trials if trial not in better)

@@ -90,7 +90,7 @@ def _searched(audition: Audition, effort: Effort) -> Ready:
         if ranking is None:
             strategy.run()
             ranking = replace(search.finish(), known=registry.kinds())
-        if search.cut_short and search.best > max(1e-3, _FAR_ABOVE * strategy.estimate):
+        if search.cut_short and max(1e-3, _FAR_ABOVE * strategy.estimate) < search.best < math.inf:
             warn_once(
                 "budget",
                 f"time_budget ended the search of the {p} at {format_time(search.best)} a call, "

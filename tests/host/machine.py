@@ -61,7 +61,12 @@ class Profile(lowlevel.DeviceProfile):
     """In a handle's place."""
 
     pointer = property(lambda self: self)
-    stream = 0
+
+    def _set_stream(self, stream):
+        assert stream or not cupy.state.captures, "cuDNN refuses the default stream in a capture"
+        self._stream = stream
+
+    stream = property(lambda self: getattr(self, "_stream", 0), _set_stream)
 
 
 class Graph(lowlevel.Graph):
@@ -177,10 +182,12 @@ def running():
             (context, "Handle", Profile.bundled),
             (context, "BlasHandle", Blas),
             (context, "_idle", []),
+            (context, "_all", []),
             (context.this_thread, "lease", None),
             (context.this_thread, "state", None),
             (compiler, "_compiled", compiled),
             (compiler, "_module", functools.cache(compiler._module.__wrapped__)),
+            (compiler, "load", functools.cache(compiler.load.__wrapped__)),
             (engine, "Graph", Graph),
             (engine, "Plan", Plan),
             (executable, "Gemm", gemm),

@@ -54,9 +54,17 @@ KERNEL count_outside(Operands o, Range r) {
     if (found) atomicAdd((double *)o.out, found);
 }
 
+struct Guards {
+    Wide count;
+    int seed;
+    const unsigned char *at[4];
+};
+
 // Counts the bytes that are no longer 0xff.
-KERNEL count_changed(Operands o, Range r) {
-    FOR_EACH(i, r.count) if (((const unsigned char *)o.in)[i] != 0xff) atomicAdd((double *)o.out, 1.0);
+KERNEL count_changed(Operands o, Guards r) {
+    FOR_EACH(i, r.count)
+        for (const unsigned char *guard : r.at)
+            if (guard[i] != 0xff) atomicAdd((double *)o.out, 1.0);
 }
 
 KERNEL pick(Operands o, Range r) {

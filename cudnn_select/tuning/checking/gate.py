@@ -41,13 +41,14 @@ class Gate:
         """Raises OutOfMemoryError unless it leaves room to load kernels."""
         if self.has_room:
             self.has_room = False
-            if memory.is_scarce():
+            scratch = Scratch(self._problem)
+            if scarce := memory.is_scarce():
                 memory.release_spare()
-            if not memory.is_scarce():
-                scratch = Scratch(self._problem)
-                self.has_room = not memory.is_scarce()
-                if self.has_room:
-                    return scratch
+            if not (scarce and memory.is_scarce()):
+                self.has_room = True
+                return scratch
+            del scratch  # or the error would keep it
+            memory.release_spare()
         raise OutOfMemoryError("the GPU has no room for scratch tensors")
 
     @cached_property

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from math import prod
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ...problem import OPERANDS, ROLES, Problem, Role, Shape, ceil_div, dense_strides, in_3d
-from ...program.epilogue import PLAIN, Epilogue
+from ...program.epilogue import Epilogue
 from ...program.executable import launch_kernel
 from ...program.kernels import THREADS, KernelCall, Source, Wide
 from ...runtime import memory, streams
@@ -36,17 +37,21 @@ def _products(p: Problem) -> int:
     return p.k // p.groups * prod(p.kernel) if p.written == "x" else p.terms
 
 
+@functools.cache
+def _places() -> Values:
+    """Shares of each axis. Edges and corners, where faults hide, are favoured."""
+    kind, anywhere = np.random.default_rng(0).random((2, _SAMPLES[1], 5))
+    kind[0], kind[1] = 0, 1
+    return np.where(kind < 0.15, 0, np.where(kind > 0.8, 1 - 2**-40, anywhere))
+
+
 def sample_indices(problem: Problem) -> Values:
-    """Five indices for each of some outputs. Edges and corners, where faults hide, are favoured."""
+    """Five indices for each of some outputs."""
     shape = np.array(_shape(problem, problem.written))
     count = max(_SAMPLES[0], min(_SAMPLES[1], _PRODUCTS // _products(problem)))
     if prod(shape.tolist()) <= count:
         return np.indices(tuple(shape)).reshape(5, -1).T
-    generator = np.random.default_rng(0)
-    kind = generator.random((count, 5))
-    kind[0], kind[1] = 0, 1
-    anywhere = (generator.random((count, 5)) * shape).astype(np.int64)
-    return np.where(kind < 0.15, 0, np.where(kind > 0.8, shape - 1, anywhere))
+    return np.asarray(_places()[:count] * shape, np.int64)
 
 
 def reference_kernel(p: Problem, samples: int) -> KernelCall:
@@ -60,34 +65,55 @@ def reference_kernel(p: Problem, samples: int) -> KernelCall:
     return KernelCall(Source.beside(__file__, "checks.cu", p.dtype), "reference", grid, fields)
 
 
+class Readings:
+    """Float64 results that kernels leave on the device, so that one wait fetches them all."""
+
+    def __init__(self) -> None:
+        self._values, self._used = np.empty(16 * _SAMPLES[1]), 0
+        self._block = memory.allocate(self._values.nbytes, "a sample of outputs")
+        streams.set_bytes(self._block.ptr, 0, self._values.nbytes)
+
+    def of(
+        self, call: KernelCall, count: int, a: int, b: int = 0, bias: int = 0, **rest: Epilogue
+    ) -> Values:
+        """Launch a kernel. The array that is returned holds its results after `fetch`."""
+        start, self._used = self._used, self._used + count
+        assert self._used <= len(self._values)
+        launch_kernel(call, a, b, self._block.ptr + 8 * start, bias, **rest)
+        return self._values[start : self._used]
+
+    def outliers(self, address: int, dtype: str, count: int, centre: float, scale: float) -> Values:
+        """How many outputs are NaN, or too far from `centre` for results of about `scale`."""
+        bounds = Epilogue(_PLAUSIBLE * scale, centre)
+        return self.of(over_range("count_outside", dtype, count), 1, address, epilogue=bounds)
+
+    def fetch(self) -> None:
+        streams.download(self._block.ptr, self._values[: self._used])
+
+
 class Sample:
-    """Some of a problem's outputs. Each method takes device addresses, and waits for the GPU."""
+    """Some of a problem's outputs. Each method takes device addresses."""
 
     def __init__(self, problem: Problem) -> None:
         indices = sample_indices(problem)
-        self._dtype, self._count = problem.dtype, len(indices)
+        self._count = len(indices)
         self._reference = reference_kernel(problem, self._count)
+        self._pick = over_range("pick", problem.dtype, self._count)
         offsets = indices @ np.array(_strides(problem, problem.written))
-        table = np.concatenate([offsets, offsets, indices[:, 1], indices.ravel()])
+        table = np.concatenate([offsets, indices[:, 1], indices.ravel()])
         self._block = memory.allocate(table.nbytes, "a sample of outputs")
-        at = (self._block.ptr + offsets.nbytes * column for column in range(4))
-        self._results, self._offsets, self._channels, self._indices = at
+        at = (self._block.ptr + offsets.nbytes * column for column in range(3))
+        self._offsets, self._channels, self._indices = at
         streams.upload(self._block.ptr, table)
 
-    def expected(self, a: int, b: int) -> Values:
-        streams.set_bytes(self._results, 0, 8 * self._count)
-        launch_kernel(self._reference, a, b, self._results, self._indices)
-        return streams.download(self._results, self._count)
+    def expected(self, readings: Readings, a: int, b: int) -> Values:
+        return readings.of(self._reference, self._count, a, b, self._indices)
 
-    def _pick(self, address: int, offsets: int) -> Values:
-        launch_kernel(over_range("pick", self._dtype, self._count), address, offsets, self._results)
-        return streams.download(self._results, self._count)
+    def outputs(self, readings: Readings, address: int) -> Values:
+        return readings.of(self._pick, self._count, address, self._offsets)
 
-    def outputs(self, address: int) -> Values:
-        return self._pick(address, self._offsets)
-
-    def biases(self, address: int) -> Values:
-        return self._pick(address, self._channels)
+    def biases(self, readings: Readings, address: int) -> Values:
+        return readings.of(self._pick, self._count, address, self._channels)
 
 
 def relative_error(actual: Values, expected: Values) -> float:
@@ -114,17 +140,3 @@ def dependents(p: Problem, where: Shape) -> tuple[int, int]:
         else:
             count *= sum(0 <= at * p.stride[d] + reach < p.size[d] for reach in reaches)
     return sum(i * step for i, step in zip(where, p.strides(role), strict=True)), count
-
-
-def tally(name: str, dtype: str, addresses: list[int], count: int, bounds: Epilogue = PLAIN) -> int:
-    """What a counting kernel finds in `count` elements at each address."""
-    counter = memory.allocate(8, "a counter")
-    streams.set_bytes(counter.ptr, 0, 8)
-    for address in addresses:
-        launch_kernel(over_range(name, dtype, count), address, out=counter.ptr, epilogue=bounds)
-    return int(streams.download(counter.ptr, 1)[0])
-
-
-def count_outside(address: int, dtype: str, count: int, centre: float, scale: float = 1) -> int:
-    """How many outputs are NaN, or too far from `centre` for results of about `scale`."""
-    return tally("count_outside", dtype, [address], count, Epilogue(_PLAUSIBLE * scale, centre))

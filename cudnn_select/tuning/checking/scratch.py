@@ -70,7 +70,8 @@ class Scratch:
         self._workspace: Guarded | None = None
         for buffer in (self.a, self.b, self.bias):
             buffer.poison()
-        self.fill(self.bias, 2, 1)
+        if problem.bias:
+            self.fill(self.bias, 2, 1)
         if problem.accumulates:
             self.fill(self.out, 3, 1)
 

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from ...candidates.candidate import Builder, Candidate, Chain, chain_name
 from ...candidates.cudnn import variations
 from ...candidates.cudnn.engine import compiles
+from ...candidates.direct.depthwise import Tile
 from ...candidates.families import Family, families, in_cudnn_order, split_to_fit
 from ...problem import Problem
 from ...text import format_time
@@ -121,8 +122,11 @@ class Strategy:
     def _may_compile(self, candidate: Candidate) -> bool:
         trials = self.search.trials.values()
         leads = not any(t.name.startswith("engine") and t.workspace is not None for t in trials)
+        # Its depthwise engines take seconds to compile, and our kernels have always beaten them.
+        timed = (self.search.candidates[trial.name] for trial in self.search.timed())
+        tiled = any(isinstance(each.solver, Tile) for each in timed)
         small = math.prod(self.problem.kernel) <= _QUICK_TO_COMPILE
-        return leads and small and not candidate.rewrites
+        return leads and small and not candidate.rewrites and not tiled
 
     def _best_of(self, family: Family) -> float:
         costs = (t.cost for t in self.search.timed() if t.name.rpartition("/")[0] == family.name)
