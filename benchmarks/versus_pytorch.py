@@ -10,6 +10,7 @@ import json
 import statistics
 import time
 from collections.abc import Callable
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -76,7 +77,7 @@ def measure(layer: Layer, pass_: Pass, policy: Policy, cold: bool, **options: An
         turns, rounds, lambda name: timer.burst(turns[name], expected, 1, 2 * SETS)
     )
     row["host"] = {name: timer.median(each[1:]).host for name, each in runs.items()}
-    row["ranking"] = [vars(trial) for trial in conv.choice(pass_).ranking]
+    row["ranking"] = list(map(asdict, conv.choice(pass_).ranking))
     return row
 
 

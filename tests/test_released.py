@@ -1,11 +1,19 @@
 """What commit 676bb47 stored, in tests/released, must load whole in every later release."""
 
+import hashlib
+import json
 import pickle
+import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from on_gpu import plain
 
+from cudnn_select import Cache
 from cudnn_select.candidates import registry
+from cudnn_select.candidates.candidate import PlanKey
+from cudnn_select.tuning.store.format1 import plan_names
 
 RELEASED = Path(__file__).with_name("released")
 NAMES = [
@@ -32,6 +40,38 @@ NAMES = [
 @pytest.mark.parametrize("name", NAMES)
 def test_a_name_parses(name):
     assert registry.parse(name).name == name
+
+
+def written():
+    return json.loads((RELEASED / "export.json").read_text())["entries"]
+
+
+def test_a_cache_folder(tmp_path):
+    shutil.copytree(RELEASED / "cache", tmp_path, dirs_exist_ok=True)
+    entries = Cache(tmp_path).entries()
+    assert len(entries) == len(written()) == 3
+    for entry in entries:
+        assert json.loads(json.dumps(entry.to_json())) in written()
+        assert Cache(tmp_path).get(entry.key, entry.ranking.effort) == entry.ranking
+        assert all(registry.known(t.name) for t in entry.ranking.trials if "*" not in t.name)
+        other_size = replace(entry.key, problem=entry.key.problem.replace(n=5))
+        assert Cache(tmp_path).lender(other_size, entry.ranking.effort) == entry
+
+
+def test_an_export(tmp_path):
+    assert Cache(tmp_path).merge(RELEASED / "export.json") == (3, 3)
+    expected = written()
+    for trial in (trial for entry in expected for trial in entry["ranking"]):
+        trial["checked"] = False  # elsewhere
+    found = json.loads(Cache(tmp_path).export_text())["entries"]
+    assert sorted(found, key=json.dumps) == sorted(expected, key=json.dumps)
+
+
+def test_the_name_of_a_compiled_plan():
+    p = plain(n=4, c=32, k=32, size=(28, 28), groups=32, dtype="float16", channels_last=True)
+    names = plan_names(PlanKey("NVIDIA H200", 91900, p, "engine5", 1.0, 0.0))
+    stored = "6db4f217452ccfcb21b24f69ef3d098453be1f4c8bf46a0165e3086e6c646ad3"
+    assert stored in [hashlib.sha256(name.encode()).hexdigest() for name in names]
 
 
 def test_pickled_layers():

@@ -81,7 +81,7 @@ def test_bars_are_scoped_by_rank_version_and_gpu():
 @pytest.mark.parametrize(
     ("engine", "p", "harmless"),
     [
-        (73, plain("backward_data", pad=17), {"padding": ((17, 16),) * 2}),
+        (73, plain("backward_data", pad=17), {"padding": ((16, 16),) * 2}),
         (59, plain("backward_data", kernel=2, stride=4, pad=3, mirrored=True), {"stride": (3, 3)}),
         (17, plain("backward_filter", kernel=5), {"kernel": (3, 3)}),
         (61, plain("backward_filter", dtype="float16"), {"dtype": "float32"}),

@@ -5,13 +5,10 @@ from __future__ import annotations
 from math import prod
 
 from ..problem import ROLES, Problem, ceil_div, round_up
-from ..program.steps import Program
 from .candidate import Builder, Chain
 from .rewrites.recipe import Recipe, Solve
 
 _LAUNCH = 2.5e-6  # seconds that even the smallest kernel adds
-_QUICK, _LONG = 5e-6, 100e-6  # seconds on the device: the host sets the pace; no one will notice
-_MOST_REPLAYED = 256  # steps
 _OF_PEAK = 0.65  # of the arithmetic rate, for a good engine on a good shape
 
 
@@ -74,8 +71,3 @@ def rewritten(rewrites: Chain, problem: Problem, builder: Builder) -> tuple[floa
     parts = sum(isinstance(step, Solve) for step in recipe.steps)
     seconds, inner = rewritten(rewrites[1:], recipe.inner, builder)
     return _copying(recipe, problem, builder) + parts * seconds, inner
-
-
-def replay_pays(program: Program, p: Problem, builder: Builder) -> bool:
-    """A graph saves host time, but adds about a microsecond on the device."""
-    return 1 < len(program.steps) <= _MOST_REPLAYED or not _QUICK < solving(p, builder) < _LONG

@@ -23,6 +23,7 @@ from .steps import OUT, A, B, Blas, Classic, Cudnn, Kernel, Program, Step
 Addresses = tuple[int, int, int, int, int]
 _Launcher = Callable[[int, Addresses], None]
 
+_MOST_REPLAYED = 256  # steps
 _POINTERS = struct.Struct("4Q")
 _OPERANDS = struct.Struct("4Q3d")
 
@@ -101,7 +102,7 @@ class Executable:
     def __init__(self, program: Program, context: Context, *, replay: bool = False) -> None:
         self.program, self.context = program, context
         self._launchers = [_BINDERS[type(step)](step, context) for step in program.steps]
-        self._replays = Replays() if replay else None
+        self._replays = Replays() if replay and len(program.steps) <= _MOST_REPLAYED else None
         self._graphs = self._replays.graphs if self._replays else {}
 
     def swapped(self) -> Executable:

@@ -10,7 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from ..candidates import estimate
 from ..candidates.candidate import Builder, Candidate
 from ..candidates.cudnn.classic import ClassicAlgorithm, ranked_algorithms
 from ..candidates.families import in_cudnn_order, safer_than
@@ -76,8 +75,7 @@ class Audition:
         found: Executable | None = shared.get(key)
         if found is None:
             program = lower_within_limit(candidate, p, epilogue, self.builder)
-            replay = estimate.replay_pays(program, p, self.builder)
-            found = shared[key] = Executable(program, self.context, replay=replay)
+            found = shared[key] = Executable(program, self.context, replay=True)
         return found
 
     def _flaw(self, gate: Gate, candidate: Candidate) -> Flaw | None:

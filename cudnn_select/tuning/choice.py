@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 from ..errors import WrongResultError
@@ -34,7 +35,7 @@ class Trial:
     def refused(cls, name: str, error: Exception) -> Trial:
         return cls(name, dropped=str(error), notes=(WRONG,) * isinstance(error, WrongResultError))
 
-    @property
+    @cached_property
     def cost(self) -> float:
         """Calls in a row go at the pace of the slower side."""
         return max(self.time or 0, self.host_cost)

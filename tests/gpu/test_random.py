@@ -4,9 +4,11 @@ import random
 
 import pytest
 from on_gpu import Case, layer_for
+from reference import assert_close
 
 from cudnn_select import Cache, CudnnSelectError
 from cudnn_select.problem import PASSES, Problem
+from cudnn_select.program import replay
 
 pytestmark = pytest.mark.gpu
 
@@ -44,7 +46,9 @@ def wild_problem(seed):
 
 
 @pytest.mark.parametrize("share", range(SHARES))
-def test_every_mode_is_right(share, request):
+def test_every_mode_is_right(share, request, monkeypatch):
+    monkeypatch.setattr(replay, "may_capture", lambda: True)
+    monkeypatch.setattr(replay, "_SIGHTINGS", 1)
     wrong = []
     for seed in range(share, request.config.getoption("--problems"), SHARES):
         p, precision = wild_problem(seed)
@@ -52,7 +56,10 @@ def test_every_mode_is_right(share, request):
         usual = {"cache": Cache(None), "allow_tf32": precision == "tf32", "time_budget": 0.01}
         for mode in (*ALWAYS, IN_TURN[seed % len(IN_TURN)]):
             try:
-                choice = case.check(layer_for(p, **usual | mode), precision)
+                choice = case.check(conv := layer_for(p, **usual | mode), precision)
+                for _ in range(2):  # the second is a replay
+                    case.old[...] = case.upload(case.host[3])
+                    assert_close(case.run(conv, case.old), case.expected, precision)
             except (AssertionError, CudnnSelectError) as error:
                 if "workspace_limit" not in mode or "more than the limit" not in str(error):
                     wrong.append(f"seed {seed}, {mode}, {p!r}: {str(error)[:300]}")
@@ -63,3 +70,4 @@ def test_every_mode_is_right(share, request):
                         f"passed over: seed {seed}, {trial.name}, {precision} {p}: {trial.dropped}"
                     )
     assert not wrong, "\n".join(wrong)
+    assert replay._recorded

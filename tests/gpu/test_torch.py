@@ -4,6 +4,7 @@ import io
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from on_gpu import in_new_process
 from reference import TOLERANCE
 from strategies import problems
 
@@ -231,3 +232,25 @@ def test_what_no_engine_takes_goes_to_pytorch(our_launches, monkeypatch):
     for actual, expected in zip(*both, strict=True):
         assert_near(actual, expected, "bfloat16")
     assert not our_launches
+
+
+def test_under_a_memory_fraction_one_search_serves_later_calls():
+    code = """
+        import warnings, torch
+        from cudnn_select.interop.torch import conv2d
+        from cudnn_select.tuning.search.strategy import Strategy
+        from cudnn_select.calls.prepared import Prepared
+
+        warnings.simplefilter("ignore")
+        seen, run, launch = [], Strategy.run, Prepared.launch
+        Strategy.run = lambda self: (seen.append("search"), run(self))
+        Prepared.launch = lambda *a, **k: (launch(*a, **k), seen.append("launch"))
+        x, w = torch.randn(64, 64, 56, 56, device="cuda"), torch.randn(64, 64, 3, 3, device="cuda")
+        expected = torch.nn.functional.conv2d(x[:1].double(), w.double(), padding=1)
+        room = torch.cuda.memory_reserved() + 400 * 2**20
+        torch.cuda.set_per_process_memory_fraction(room / torch.cuda.mem_get_info()[1])
+        for _ in range(2500):
+            error = (conv2d(x, w, padding=1)[:1] - expected).norm() / expected.norm()
+        print(seen.count("search"), seen.count("launch"), bool(error < 3e-3))
+    """
+    assert in_new_process(code) == "1 2500 True"

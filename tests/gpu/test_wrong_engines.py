@@ -58,13 +58,15 @@ def test_a_5x5_float32_filter_gradient(cp, either_guard):
             (1, 1),
             mirrored=True,
         ),
+        Problem("backward_data", 2, 8, 2, (1, 7), (2, 3), (1, 1), ((7, 0), (20, 4)), (1, 2)),
+        Problem("backward_data", 5, 16, 2, (2, 1), (5, 3), (1, 1), ((20, 20),) * 2, (3, 3)),
     ],
-    ids=["much padding after", "mirrored into gaps"],
+    ids=["much padding after", "mirrored into gaps", "much padding before", "much on both sides"],
 )
 def test_a_data_gradient_with_wild_padding(p, either_guard):
-    case = Case(p.replace(channels_last=True))
-    for mode in MODES:
-        case.check(layer_for(case.p, allow_tf32=True, **mode, **either_guard), "tf32")
+    for case in (Case(p), Case(p.replace(channels_last=True))):
+        for mode in MODES:
+            case.check(layer_for(case.p, allow_tf32=True, **mode, **either_guard), "tf32")
 
 
 def test_a_long_depthwise_sum_in_float16(cp, either_guard):

@@ -38,7 +38,7 @@ def _coarse_winograd(p: Problem) -> bool:
 _BARS = (
     # Seen on 9.19. The rules for padding cover some problems that come out right.
     _Bar("backward_filter", (1, 20), lambda p: not p.evenly_padded),
-    _Bar("backward_data", (73, 76), lambda p: max(after for _, after in p.padding) > 16, _SUSPECT),
+    _Bar("backward_data", (73, 76), lambda p: max(map(max, p.padding)) > 16, _SUSPECT),
     _Bar("backward_data", (59, 60, 64, 65), _mirrored_into_gaps, _SUSPECT),
     _Bar("backward_filter", (17,), _coarse_winograd, _COARSE),
     _Bar("backward_filter", (61,), lambda p: p.number.narrow, _IN_16_BITS),
