@@ -24,8 +24,8 @@ def likeliest(p: Problem, builder: Builder) -> Iterator[Candidate]:
     plain, *others = families(p, builder, _FOLDS)
     tiles = [each for each in plain.own if isinstance(each.solver, Tile)]
     to_beat = estimate.as_ranked(p, builder)
-    if tiles:
-        to_beat = p.flops / (_OUR_SHARE * builder.hardware.rate("float32", False))
+    if tiles:  # tensor cores can beat them only on a single channel
+        to_beat = (p.groups == 1) * p.flops / (_OUR_SHARE * builder.hardware.rate("float32", False))
 
     def likely(family: Family) -> float:
         inner = family.inner

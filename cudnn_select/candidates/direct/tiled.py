@@ -17,6 +17,7 @@ from . import depthwise
 from .depthwise import SHARED_BYTES
 
 _THREADS = 128
+_MOST_UNROLLED = 1600  # products; more take seconds to compile
 _MOST_SUMS = 128  # that a thread holds in registers
 
 
@@ -177,7 +178,10 @@ def _tiles(p: Problem) -> Iterator[Tiled]:
 
     if not _channels_last(p):
         for length in (8, 16, 32) if extent >= 28 else (4, 8) if max(p.stride) > 1 else (8, 16):
-            yield Tiled(rows(1, 64) if filter_ else step_v, fitted(length), 1)
+            if not filter_:
+                yield Tiled(step_v, fitted(length), 1)
+            elif rows(1, 64) * u.taps * fitted(length) <= _MOST_UNROLLED:
+                yield Tiled(rows(1, 64), fitted(length), 1)
         if not filter_ and min(u.taps, v.taps) > 3 and v.stride == 1:
             yield Tiled(2, fitted(16), 1)
         return
