@@ -29,10 +29,36 @@ def as_tensor(exercise: Exercise, array: Any) -> Any:
     return from_dlpack(array).as_strided(shape, strides)
 
 
+def _epilogue(exercise: Exercise) -> Callable[[Any], Any]:
+    """In place where PyTorch offers that, as models do."""
+    stated = exercise.layer.epilogue("forward")
+    added = None if exercise.residual is None else as_tensor(exercise, exercise.residual)
+    options: dict[str, Any] = {"negative_slope": stated.slope} if stated.slope else {}
+    if stated.activation in ("relu", "relu6", "silu", "leaky_relu"):
+        options["inplace"] = True
+    function = getattr(torch.nn.functional, stated.activation, lambda y: y)
+    return lambda y: function(y if added is None else y.add_(added), **options)
+
+
+def add_relu_call(exercise: Exercise) -> Callable[[], Any]:
+    """PyTorch's one fused call: convolution, residual, bias and ReLU."""
+    p, bias = exercise.problem, from_dlpack(exercise.bias)
+    x, w, z = (as_tensor(exercise, each) for each in (exercise.a, exercise.b, exercise.residual))
+    geometry = p.stride, [before for before, _ in p.padding], p.dilation, p.groups
+    return lambda: torch.cudnn_convolution_add_relu(x, w, z, 1, bias, *geometry)
+
+
 def torch_call(exercise: Exercise) -> Callable[[], Any]:
     """The function that a user calls for the forward pass, and the one that autograd calls."""
     p, layer = exercise.problem, exercise.layer
-    if layer.transposed or p.mirrored or p.scaled or p.accumulates or not p.evenly_padded:
+    if (
+        layer.transposed
+        or p.mirrored
+        or p.scaled
+        or p.accumulates
+        or not p.evenly_padded
+        or layer.mixed
+    ):
         raise UnsupportedError("PyTorch has no single call for it")
     a, b, out = (as_tensor(exercise, array) for array in (exercise.a, exercise.b, exercise.out))
     flat = p.rank == 1
@@ -41,7 +67,10 @@ def torch_call(exercise: Exercise) -> Callable[[], Any]:
     if p.pass_ == "forward":
         function = torch.nn.functional.conv3d if p.rank == 3 else torch.nn.functional.conv2d
         bias = None if exercise.bias is None else from_dlpack(exercise.bias)
-        return lambda: function(a, b, bias, stride, padding, dilation, groups)
+        if not (p.residual or p.activation):
+            return lambda: function(a, b, bias, stride, padding, dilation, groups)
+        finish = _epilogue(exercise)
+        return lambda: finish(function(a, b, bias, stride, padding, dilation, groups))
     backward, data = torch.ops.aten.convolution_backward.default, p.pass_ == "backward_data"
     tensors = (a, out, b) if data else (b, a, out)
     rest = (

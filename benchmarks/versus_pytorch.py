@@ -123,7 +123,8 @@ def summarise(rows: list[Row]) -> None:
     print(
         f"right: {sum(row['right'] for row in rows)} of {len(rows)}; largest error "
         f"{max(row['error'] for row in rows):.1e}; first call, with tuning and compiling: "
-        f"{statistics.mean(row['first_call'] for row in rows):.2f} s on average\n",
+        f"{statistics.mean(row['first_call'] for row in rows):.2f} s on average, "
+        f"{max(row['first_call'] for row in rows):.2f} s at most\n",
         flush=True,
     )
 

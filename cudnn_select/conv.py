@@ -6,10 +6,14 @@ import threading
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from .calls import dispatch
+from .activations import Activation
+from .bounded import Bounded
+from .calls import dispatch, scalars
 from .calls.binding import Binding, bind, bind_bias_gradient
 from .calls.prepared import Prepared
-from .calls.routes import Request, Route
+from .calls.routes import Extra, Request, Route
+from .calls.scalars import Scalar
+from .dtypes import DTYPES
 from .errors import ArgumentError, ArgumentTypeError
 from .geometry import LAYOUTS, Geometry, PaddingArgument, PerAxis, one_of
 from .lowlevel.native import dtype_name
@@ -27,7 +31,8 @@ class Conv:
     """A convolution that finds the fastest correct way to run each shape that it is given.
 
     Every pass computes ``out = alpha * (result + bias) + beta * out`` on CuPy's current stream.
-    With ``beta=0`` the old `out` is never read. Any thread may use a layer.
+    With ``beta=0`` the old `out` is never read. alpha and beta are numbers, or 0-d arrays that are
+    read on the GPU. Any thread may use a layer.
 
     Parameters
     ----------
@@ -99,6 +104,8 @@ class Conv:
         policy = Policy(limit, allow_tf32, deterministic, strict_nan, time_budget)
         self._tuner = Tuner(algo, policy, cache)
         self._token, self._last = object(), threading.local()
+        self._changing: set[str] = set()
+        self._first_scalars: Bounded[object, tuple[float, float]] = Bounded(1024)
         names = "stride", "padding", "output_padding", "dilation", "groups"
         self._arguments: dict[str, Any] = {name: getattr(self._geometry, name) for name in names}
         self._arguments |= {"mode": mode, "layout": layout}
@@ -112,11 +119,18 @@ class Conv:
         bias: Array | None = None,
         *,
         out: Array | None = None,
-        alpha: float = 1,
-        beta: float = 0,
+        alpha: Scalar = 1,
+        beta: Scalar = 0,
+        residual: Array | None = None,
+        activation: Activation = None,
     ) -> Array:
-        """Convolve `x` with `w`, and add one `bias` to each output channel."""
-        return dispatch.run(self, "forward", x, w, bias, None, out, alpha, beta)
+        """``activation(alpha * (the convolution + bias) + beta * out + residual)``.
+
+        `activation` is "relu", "relu6", "silu", "gelu", "tanh", "sigmoid" or
+        ``("leaky_relu", slope)``. `residual` has the result's shape, and may be `out` itself.
+        """
+        extra = None if residual is None and activation is None else Extra(residual, activation)
+        return dispatch.run(self, "forward", x, w, bias, None, out, alpha, beta, extra)
 
     __call__ = forward
 
@@ -127,11 +141,11 @@ class Conv:
         x_shape: Sequence[int],
         *,
         out: Array | None = None,
-        alpha: float = 1,
-        beta: float = 0,
+        alpha: Scalar = 1,
+        beta: Scalar = 0,
     ) -> Array:
         """The gradient of x, from that of the result."""
-        return dispatch.run(self, "backward_data", dy, w, None, x_shape, out, alpha, beta)
+        return dispatch.run(self, "backward_data", dy, w, None, x_shape, out, alpha, beta, None)
 
     def backward_filter(
         self,
@@ -140,17 +154,17 @@ class Conv:
         w_shape: Sequence[int],
         *,
         out: Array | None = None,
-        alpha: float = 1,
-        beta: float = 0,
+        alpha: Scalar = 1,
+        beta: Scalar = 0,
     ) -> Array:
         """The gradient of w, from that of the result."""
-        return dispatch.run(self, "backward_filter", x, dy, None, w_shape, out, alpha, beta)
+        return dispatch.run(self, "backward_filter", x, dy, None, w_shape, out, alpha, beta, None)
 
     def backward_bias(
-        self, dy: Array, *, out: Array | None = None, alpha: float = 1, beta: float = 0
+        self, dy: Array, *, out: Array | None = None, alpha: Scalar = 1, beta: Scalar = 0
     ) -> Array:
         """The gradient of the bias: `dy` summed over every axis but its channels."""
-        return dispatch.run(self, "backward_bias", dy, dy, None, None, out, alpha, beta)
+        return dispatch.run(self, "backward_bias", dy, dy, None, None, out, alpha, beta, None)
 
     def output_shape(self, x_shape: Sequence[int], w_shape: Sequence[int]) -> Shape:
         """The shape of the forward result. This needs no GPU."""
@@ -165,21 +179,35 @@ class Conv:
         dtype: Any,
         *,
         bias: bool = False,
-        alpha: float = 1,
-        beta: float = 0,
+        alpha: Scalar = 1,
+        beta: Scalar = 0,
         memory_order: str | None = None,
+        residual: bool = False,
+        activation: Activation = None,
+        mixed: bool = False,
     ) -> Prepared:
         """Choose now, run later. Every pass takes the shapes of x and w.
 
-        `memory_order` is "NCHW" or "NHWC", and defaults to the layer's `layout`.
+        `memory_order` is "NCHW" or "NHWC", and defaults to the layer's `layout`. With `mixed`, the
+        bias and the filter gradient of 16-bit tensors are float32. An alpha or beta that is a 0-d
+        array is read at each run.
         """
         pass_, geometry = as_pass(pass_), self._geometry
-        if not isinstance(bias, bool) or (bias and pass_ != "forward"):
-            raise ArgumentError("bias is True or False here, and only the forward pass has one")
-        alpha, beta = dispatch.scalar(alpha, "alpha"), dispatch.scalar(beta, "beta")
-        order = one_of(memory_order or geometry.layout, "memory_order", LAYOUTS)
-        rest = dtype_name(dtype), order == "NHWC", Epilogue.of(alpha, beta, bias)
-        return Prepared(Binding.of(geometry, self._tuner, pass_, (x_shape, w_shape), *rest))
+        for name, flag in {"bias": bias, "residual": residual, "mixed": mixed}.items():
+            if not isinstance(flag, bool):
+                raise ArgumentError(f"{name} is True or False here")
+        if pass_ != "forward" and (bias or residual or activation is not None):
+            raise ArgumentError("only the forward pass has a bias, a residual or an activation")
+        dtype = dtype_name(dtype)
+        mixed &= DTYPES[dtype].narrow
+        (alpha, alphas), (beta, betas) = scalars.split(alpha, "alpha"), scalars.split(beta, "beta")
+        variable = alphas is not None or betas is not None
+        flags = {"residual": residual, "wide_bias": mixed and bias, "variable": variable}
+        epilogue = Epilogue.of(alpha, beta, bias, activation, **flags)
+        last = one_of(memory_order or geometry.layout, "memory_order", LAYOUTS) == "NHWC"
+        shapes, wide = (x_shape, w_shape), mixed and pass_ == "backward_filter"
+        binding = Binding.of(geometry, self._tuner, pass_, shapes, dtype, last, epilogue, wide)
+        return Prepared(binding, (alphas, betas))
 
     def choice(self, pass_: str = "forward") -> Choice:
         """What this thread's last call of a pass ran, and what lost to it."""
@@ -198,6 +226,17 @@ class Conv:
 
     def __setstate__(self, arguments: dict[str, Any]) -> None:
         Conv.__init__(self, **arguments)
+
+    def _varies(self, request: Request) -> bool:
+        """Whether these are other scalars than the first, which are built into the plans."""
+        pair = alpha, beta = request.alpha, request.beta
+        if alpha == 1 and beta in (0, 1):
+            return False
+        if self._tuner.policy.deterministic:  # the bits must not depend on earlier calls
+            return True
+        shapes = getattr(request.a, "shape", None), getattr(request.b, "shape", None)
+        key = request.pass_, *shapes, alpha == 1, beta == 0
+        return (self._first_scalars.get(key) or self._first_scalars.put(key, pair)) != pair
 
     def _resolve(self, request: Request, calls: int) -> Route:
         if request.pass_ == "backward_bias":

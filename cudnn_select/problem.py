@@ -87,10 +87,30 @@ class Problem:
     scaled: bool = False  # alpha is not 1
     accumulates: bool = False  # beta is not 0
     alignment: int = ALIGNMENT
-    wide: bool = False  # a partial filter gradient, which is written unrounded
+    wide: bool = False  # a 16-bit filter gradient that is written as float32
+    residual: bool = False
+    activation: str = ""
+    wide_bias: bool = False  # float32, beside 16-bit tensors
+    variable: bool = False  # alpha and beta are read on the device
 
     def replace(self, **changes: Any) -> Problem:
         return dataclasses.replace(self, **changes)
+
+    @cached_property
+    def bare(self) -> Problem:
+        """What a library takes of it: a fixed alpha, and beta unless `out` must wait its turn."""
+        accumulates = self.accumulates and not self.apart
+        rest = {"residual": False, "activation": "", "wide_bias": False, "variable": False}
+        return self.replace(bias=False, accumulates=accumulates, **rest)
+
+    @property
+    def apart(self) -> bool:
+        """Whether the epilogue may still need the old `out` once a library has written its sums."""
+        return self.residual or (self.variable and self.accumulates)
+
+    @property
+    def bias_dtype(self) -> str:
+        return self.number.sums if self.wide_bias else self.dtype
 
     @property
     def rank(self) -> int:
@@ -174,5 +194,7 @@ class Problem:
             f"dilation {crossed(self.dilation)}" if max(self.dilation) > 1 else "",
             f"{self.groups} groups" if self.groups > 1 else "",
             f"{self.dtype} {'NHWC' if self.channels_last else 'NCHW'}",
+            "with a residual" * self.residual,
+            self.activation and f"then {self.activation}",
         ]
         return ", ".join(filter(None, parts))

@@ -7,9 +7,10 @@ import sys
 import textwrap
 
 import numpy as np
-from reference import assert_close, blended, random_operands
+from reference import activated, assert_close, blended, random_array, random_operands
 
 from cudnn_select import CudnnSelectError
+from cudnn_select.activations import argument
 from cudnn_select.candidates import registry
 from cudnn_select.candidates.candidate import Builder, Candidate, innermost
 from cudnn_select.candidates.cudnn.engine import compiles, ranked_engines
@@ -55,9 +56,15 @@ class Case:
         # An ordinary layer has a bias only in its forward pass.
         self.p = p = problem.replace(bias=problem.bias and problem.pass_ == "forward")
         self.host = random_operands(p)
-        self.alpha, self.beta, _ = Epilogue.trial(p)
+        self.alpha, self.beta = Epilogue.trial(p)[:2]
         self.a, self.b, self.bias, self.old = map(self.upload, self.host)
-        self.expected = self.outward(blended(p, *self.host, self.alpha, self.beta))
+        self.more, result = {}, blended(p, *self.host, self.alpha, self.beta)
+        if p.residual:
+            result += (residual := random_array(result.shape, p.dtype, 4)).astype(float)
+            self.more["residual"] = self.upload(residual)
+        if p.activation:
+            self.more["activation"] = argument(p.activation, 0.25)
+        self.expected = self.outward(activated(result, self.more.get("activation")))
 
     def outward(self, array):
         return np.moveaxis(array, 1, -1) if self.p.channels_last and array.ndim > 1 else array
@@ -66,11 +73,16 @@ class Case:
         return None if array is None else cupy().asarray(np.ascontiguousarray(self.outward(array)))
 
     def run(self, layer, out=None):
-        if out is None and self.beta:
+        if out is None and (self.beta or self.p.wide):
             out = self.upload(self.host[3])
         third = self.bias if self.p.pass_ == "forward" else self.expected.shape
         method = getattr(layer, self.p.pass_)
-        return method(self.a, self.b, third, out=out, alpha=self.alpha, beta=self.beta)
+        scalars = self.alpha, self.beta
+        if self.p.variable:
+            scalars = [cupy().full((), each, "float32") if each else 0 for each in scalars]
+        return method(
+            self.a, self.b, third, out=out, alpha=scalars[0], beta=scalars[1], **self.more
+        )
 
     def check(self, layer, precision=None):
         """Twice: the first call chooses, and the second takes the short path."""
@@ -79,10 +91,10 @@ class Case:
         return layer.choice(self.p.pass_)
 
 
-def first_precompiled(p, rewrites):
+def first_precompiled(p, rewrites, fused=False):
     """The rewrites, with cuDNN's first engine for what they lead to."""
-    chain, rules = registry.parse(f"{rewrites}/engine0").rewrites, builder()
-    for engine in ranked_engines(innermost(chain, p), rules):
+    chain, rules = registry.parse(f"{rewrites}/engine0".lstrip("/")).rewrites, builder()
+    for engine in ranked_engines(innermost(chain, p), rules, fused):
         candidate = Candidate(chain, engine)
         with contextlib.suppress(CudnnSelectError):
             if (

@@ -1,5 +1,7 @@
 """The three passes in NumPy float64, written from the definition. Axes are (N, C, *space)."""
 
+import math
+
 import numpy as np
 
 from cudnn_select.problem import OPERANDS
@@ -33,6 +35,21 @@ def convolve(problem, a, b):
     return {"y": y, "w": w, "x": padded[(..., *inside)].reshape(x.shape)}[written]
 
 
+def activated(x, activation):
+    if isinstance(activation, tuple):
+        return np.maximum(x, 0) + activation[1] * np.minimum(x, 0)
+    with np.errstate(over="ignore"):
+        return {
+            None: lambda: x,
+            "relu": lambda: np.maximum(x, 0),
+            "relu6": lambda: np.minimum(np.maximum(x, 0), 6),
+            "silu": lambda: x / (1 + np.exp(-x)),
+            "gelu": lambda: x * np.vectorize(math.erfc, otypes=[float])(-x / 2**0.5) / 2,
+            "tanh": lambda: np.tanh(x),
+            "sigmoid": lambda: 1 / (1 + np.exp(-x)),
+        }[activation]()
+
+
 def blended(problem, a, b, bias, old, alpha, beta):
     result = convolve(problem, a, b)
     if bias is not None:
@@ -46,9 +63,9 @@ def random_array(shape, dtype, seed=0):
 
 def random_operands(problem):
     """The two inputs, the bias or None, and the output's old values: NaN if never read."""
-    shapes = [problem.shape(role) for role in OPERANDS[problem.pass_]]
-    a, b, old = (random_array(shape, problem.dtype, seed) for seed, shape in enumerate(shapes))
-    bias = random_array(old.shape[1], problem.dtype, 3) if problem.bias else None
+    roles = enumerate(OPERANDS[problem.pass_])
+    a, b, old = (random_array(problem.shape(r), problem.dtype_of(r), seed) for seed, r in roles)
+    bias = random_array(old.shape[1], problem.bias_dtype, 3) if problem.bias else None
     return a, b, bias, old if problem.accumulates else np.full_like(old, np.nan)
 
 

@@ -3,10 +3,12 @@
 from hypothesis import reject
 from hypothesis import strategies as st
 
+from cudnn_select.candidates import registry
 from cudnn_select.candidates.direct.sliding import Sliding
 from cudnn_select.dtypes import DTYPES
 from cudnn_select.errors import UnsupportedError
 from cudnn_select.problem import PASSES, Problem
+from cudnn_select.program.epilogue import Epilogue
 
 
 @st.composite
@@ -143,3 +145,34 @@ def mma_tiles(draw):
     tiles = ("32x64", "32x256", "64x128", "64x192", "128x64", "128x128")
     name = f"mma{draw(st.sampled_from(tiles))}b{draw(st.sampled_from((1, 7, 264)))}"
     return p.replace(pass_="backward_filter", channels_last=True, bias=False), name
+
+
+@st.composite
+def thin_tiles(draw, kind, rules):
+    """A problem for one of the thin kernels, and any shape of work that can run it."""
+
+    def pick(*values):
+        return draw(st.sampled_from(values))
+
+    pass_ = "backward_filter" if kind == "outer" else pick("forward", "backward_data")
+    thin, broad = pick(3, 1, 2, 4, 5), pick(32, 3, 8, 20, 41, 64, 72)
+    few_inputs = (
+        pick(True, False) if kind == "outer" else (kind == "expand") == (pass_ == "forward")
+    )
+    shapes = {"groups": (1,), "strides": (1, 1, 2, 3) if few_inputs else (1,), "batches": (1, 2)}
+    p = draw(problems(**shapes, dtypes=("float16", "bfloat16", "float32")))
+    c, k = (thin, broad) if few_inputs else (broad, thin)
+    p = p.replace(pass_=pass_, c=c, k=k, bias=p.bias and kind != "outer", alignment=pick(16, 16, 4))
+    tile = pick(
+        *("1x1x128", "1x8x16", "2x4x8", "1x4x32", "4x2x16", "1x2x128")[: 6 if p.rank > 1 else 1]
+    )
+    name = {
+        "expand": f"expand{tile}c{pick(32, 8, 24, 64)}w{pick(4, 2)}b1",
+        "contract": f"contract{pick(32, 16, 48)}w{pick(2, 4)}b1",
+        "outer": f"outer{tile}c{pick(32, 16, 64)}s{pick(1, 2)}w{pick(4, 2)}b1",
+    }[kind]
+    try:
+        registry.parse(name).solver.kernel(p, Epilogue(), rules)
+    except UnsupportedError:
+        reject()
+    return p, name

@@ -19,7 +19,7 @@ from cudnn_select import Cache, CudnnSelectWarning
 from cudnn_select.candidates.candidate import PlanKey
 from cudnn_select.tuning.cache import shared_cache
 from cudnn_select.tuning.ranking import Effort, Ranking
-from cudnn_select.tuning.store import neighbours
+from cudnn_select.tuning.store import neighbours, plans
 from cudnn_select.tuning.store.format1 import problem_from_json, problem_to_json
 from cudnn_select.tuning.store.plans import Plans
 
@@ -206,7 +206,9 @@ def test_what_only_a_later_release_knows_is_skipped_and_the_rest_is_kept(tmp_pat
 
 def test_a_field_that_was_added_changes_no_digest_while_it_is_at_its_default():
     assert key().digest == "1d7e6428dfbbd607da3f5fcfa790c656"
-    wide = key().problem.replace(wide=True)
+    wide = key().problem.replace(
+        wide=True, residual=True, activation="relu", wide_bias=True, variable=True
+    )
     assert problem_from_json(json.loads(json.dumps(problem_to_json(wide)))) == wide
     listed = {name.rstrip("_") for name in problem_to_json(wide)}
     assert listed == {each.name.rstrip("_") for each in dataclasses.fields(wide)}
@@ -228,3 +230,15 @@ def test_the_nearest_size_lends_and_the_index_keeps_up(tmp_path, monkeypatch):
         assert Cache(tmp_path).lender(key(9), ANY).key.problem.n == 8
     (tmp_path / "layers.index").write_bytes(b"\xff torn\n" + key(8).digest.encode())
     assert Cache(tmp_path).lender(key(9), ANY).key.problem.n == 8
+
+
+def test_the_folder_of_compiled_plans_is_bounded(tmp_path, monkeypatch):
+    monkeypatch.setattr(plans, "MOST_PLANS", 8)
+    keys = [PLAN._replace(alpha=rate) for rate in range(30)]
+    for each in keys:
+        Plans(tmp_path).save(each, "a plan")
+        newest = max(Plans(tmp_path).folder.iterdir(), key=os.path.getmtime)
+        os.utime(newest, (0, each.alpha))  # a clock's tick may hold several saves
+    found = [bool(Plans(tmp_path).load(each)) for each in keys]
+    assert found == sorted(found)
+    assert 6 <= sum(found) <= 8

@@ -169,7 +169,7 @@ def test_a_destroyed_graphs_workspace_is_freed_with_no_further_call(cpu, folded)
 
 @dataclass(frozen=True)
 class Uncompilable:
-    name = "uncompilable"
+    name, takes_epilogue = "uncompilable", True
 
     def lower(self, p, epilogue, builder):
         source = Source.beside(kernels.__file__, "bias.cu", p.dtype)  # it lacks a macro

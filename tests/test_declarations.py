@@ -25,6 +25,7 @@ C_NAMES = {
     enums.KnobType: "CUDNN_KNOB_TYPE_{}",
     backend_enums.Kind: "CUDNN_BACKEND_{}_DESCRIPTOR",
     backend_enums.Type: "CUDNN_TYPE_{}",
+    backend_enums.Pointwise: "CUDNN_POINTWISE_{}",
     backend_enums.Attr: "CUDNN_ATTR_{}",
 }
 

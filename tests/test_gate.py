@@ -5,7 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
-from on_gpu import Case, layer_for, pinned, plain
+from on_gpu import Case, first_precompiled, layer_for, pinned, plain
 from reference import assert_close, convolve
 
 from cudnn_select import Cache, CudnnSelectWarning
@@ -191,3 +191,28 @@ def test_partial_filter_gradients_are_not_rounded(rewrite, shape, dtype):
     conv = pinned(p, name := first_precompiled(p, rewrite))
     assert float(conv.backward_filter(x, dy, (1, 1, 1)).get()[0, 0, 0]) == 1000
     assert conv.choice("backward_filter").name == name
+
+
+def wrong_where_hidden(p, a, b):
+    """A ReLU hides this on the usual data."""
+    result = convolve(p, a, b)
+    result[:, 0] = np.minimum(result[:, 0], 0) * 3 + np.maximum(result[:, 0], 0)
+    return result
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("fault", [off_by_an_edge, wrong_where_hidden, lambda *_: np.nan])
+def test_a_relu_hides_nothing_from_the_check(cpu, fault, fused):
+    p = SMALL.replace(bias=True, activation="relu")
+    name = first_precompiled(p, "", fused)
+    cpu.fault, cpu.swallows_nan = lambda *_: fault, True
+    with pytest.raises((UnsupportedError, CudnnSelectWarning), match=r"from float64|unwritten"):
+        Case(p).run(pinned(p, name, cache=Cache(None)))
+
+
+def test_strict_nan_refuses_a_fused_relu_that_swallows_a_nan(cpu):
+    p = SMALL.replace(bias=True, activation="relu")
+    name, cpu.swallows_nan = first_precompiled(p, "", fused=True), True
+    Case(p).check(pinned(p, name, cache=Cache(None)))
+    with pytest.raises(UnsupportedError, match="one NaN spoiled 0 outputs"):
+        Case(p).run(pinned(p, name, cache=Cache(None), strict_nan=True))

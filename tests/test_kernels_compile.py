@@ -7,13 +7,16 @@ import pytest
 from on_gpu import offline_builder, plain
 
 import cudnn_select
+from cudnn_select.activations import FUNCTIONS
 from cudnn_select.candidates import registry
 from cudnn_select.candidates.direct import sliding, tiled
 from cudnn_select.candidates.lowering import lower
 from cudnn_select.dtypes import DTYPES
 from cudnn_select.problem import PASSES
 from cudnn_select.program.epilogue import Epilogue
+from cudnn_select.program.finish import finish
 from cudnn_select.program.kernels import Source, text_of
+from cudnn_select.program.steps import Kernel
 from cudnn_select.workloads import load
 
 nvrtc = pytest.importorskip("cupy").cuda.nvrtc
@@ -34,7 +37,7 @@ def compile_for(source, architecture="sm_90"):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     "path",
-    [f for f in FILES if not f.name.startswith(("tiled", "sliding", "mma"))],
+    [f for f in FILES if "direct" not in f.parts],
     ids=lambda f: f.name,
 )
 def test_a_kernel_compiles(path, dtype):
@@ -73,3 +76,23 @@ def test_the_tensor_core_kernel_compiles(dtype, capability, tile):
     rules.hardware = replace(rules.hardware, capability=capability)
     (first, _) = lower(registry.parse(f"mma{tile}b1"), p, Epilogue(), rules).steps
     compile_for(first.call.source, f"sm_{capability}")
+
+
+@pytest.mark.parametrize("pass_", PASSES)
+@pytest.mark.parametrize(("dtype", "architecture"), [("bfloat16", "sm_80"), ("float32", "sm_120")])
+@pytest.mark.parametrize("last", [False, True])
+def test_thin_kernels_compile(dtype, architecture, pass_, last):
+    p, rules = (
+        plain(pass_, c=3, k=32, dtype=dtype, channels_last=last),
+        offline_builder(allow_tf32=True),
+    )
+    kind = dict(zip(PASSES, ("expand", "contract", "outer"), strict=True))[pass_]
+    solver = next(registry.SOLVERS[kind].propose(p, (), rules))
+    compile_for(solver.lower(p, Epilogue(beta=1), rules).steps[0].source, architecture)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float64"])
+@pytest.mark.parametrize("activation", list(filter(None, FUNCTIONS)))
+def test_each_activation_compiles(activation, dtype):
+    epilogue = Epilogue(residual=True, activation=activation, wide_bias=True, variable=True)
+    compile_for(Kernel(finish(plain(dtype=dtype)), epilogue=epilogue).source, "sm_75")

@@ -19,10 +19,11 @@ from cudnn_select.candidates import gemm, registry
 from cudnn_select.candidates.direct import tiled
 from cudnn_select.candidates.lowering import lower
 from cudnn_select.problem import PASSES, Problem
-from cudnn_select.program.bias import add_bias, bias_gradient
+from cudnn_select.program.bias import bias_gradient
 from cudnn_select.program.epilogue import Epilogue
 from cudnn_select.program.executable import Executable
-from cudnn_select.program.steps import Program
+from cudnn_select.program.finish import finish
+from cudnn_select.program.steps import OUT, Kernel, Program
 from cudnn_select.runtime.arrays import numpy_dtype
 from cudnn_select.runtime.context import current_context
 from cudnn_select.runtime.cuda import cupy
@@ -33,7 +34,7 @@ pytestmark = pytest.mark.usefixtures("cpu")
 def laid_out(array, channels_last):
     if array.ndim == 1 or not channels_last:
         return cupy().asarray(array)
-    return np.moveaxis(cupy().asarray(np.moveaxis(array, 1, -1)), -1, 1)
+    return np.moveaxis(cupy().asarray(np.moveaxis(array, 1, -1).copy()), -1, 1)
 
 
 def execute(program, a, b, out, bias=None):
@@ -116,7 +117,10 @@ def test_our_solvers_write_the_parts_of_a_split_unrounded(solver):
 @pytest.mark.parametrize(
     "shape", [(3, 5, 7, 3), (2, 264, 4, 4), (9, 1, 700), (40, 8, 1, 1), (4, 2, 4096)]
 )
-def test_bias_and_its_gradient(shape, channels_last):
+@pytest.mark.parametrize("huge", [False, True])
+def test_bias_and_its_gradient(shape, channels_last, huge, monkeypatch):
+    if huge:  # as if it needed 64-bit indices
+        monkeypatch.setattr("cudnn_select.program.finish.INDEX_LIMIT", 0)
     y, bias = random_array(shape, "float32"), random_array(shape[1], "float32", 1)
     values, total = laid_out(y, channels_last), cupy().empty(shape[1], "float32")
     execute(bias_gradient("float32", "float32", shape, channels_last), values, None, total)
@@ -124,7 +128,13 @@ def test_bias_and_its_gradient(shape, channels_last):
     assert_close(total, y.sum(others, np.float64), "float32")
 
     p = plain(n=shape[0], k=shape[1], size=shape[2:], channels_last=channels_last)
-    execute(Program((add_bias(p, 2),)), None, None, values, cupy().asarray(bias))
+    execute(
+        Program((Kernel(finish(p), a=OUT, epilogue=Epilogue(bias=2)),)),
+        None,
+        None,
+        values,
+        cupy().asarray(bias),
+    )
     assert_close(values, y + 2.0 * np.expand_dims(bias, others), "float32")
 
 

@@ -9,6 +9,7 @@ from reference import assert_close
 
 from cudnn_select import Cache, Conv2d, CudnnSelectWarning
 from cudnn_select.candidates import registry
+from cudnn_select.candidates.direct.thin import sides
 from cudnn_select.policy import Policy
 from cudnn_select.program.epilogue import Epilogue
 from cudnn_select.tuning.audition import Audition
@@ -20,6 +21,12 @@ from cudnn_select.tuning.search.score import Search
 from cudnn_select.tuning.search.strategy import Strategy
 
 SMALL = plain(n=2, c=8, k=8, size=(6, 6), dtype="float16", channels_last=True)
+
+
+@pytest.fixture(autouse=True)
+def engines_only(monkeypatch):
+    """These problems are thin only to be quick; it is the engines whose times are scripted."""
+    monkeypatch.setattr(sides, "MOST_THIN", 0)
 
 
 def choose(cpu, p=SMALL, **options):
@@ -164,7 +171,7 @@ def test_a_serial_engine_is_never_launched_on_the_whole_problem(cpu):
 
 
 def test_a_search_that_its_budget_ends_far_from_the_estimate_warns_once(cpu):
-    cpu.seconds = lambda *_: 0.02
+    cpu.seconds, cpu.cupy.kernel_seconds["expand"] = lambda *_: 0.02, 0.02
     with pytest.warns(CudnnSelectWarning, match="raise time_budget") as warned:
         [choose(cpu, SMALL.replace(k=k), cache=Cache(None), time_budget=0.03) for k in (8, 16)]
     assert len(warned) == 1

@@ -135,3 +135,18 @@ def test_the_flags_in_an_error_state_the_same_layer(monkeypatch):
     monkeypatch.setattr(WorkloadFlags, "jobs", lambda *args: seen.extend(jobs(*args)) or seen)
     run("explain", *shlex.split(as_flags(UNUSUAL)), "--time-budget", 0)
     assert [replace(layer, passes=(pass_,)) for layer, pass_ in seen] == [UNUSUAL]
+
+
+@pytest.mark.parametrize("activation", ["silu", "leaky_relu:0.1"])
+def test_an_epilogue_is_stated_recorded_and_given_as_flags(tmp_path, activation):
+    header = "c,size,k,kernel,dtype,bias,residual,activation,mixed"
+    (layer,) = load.settled(read(tmp_path, f"{header}\n8,9x9,8,3,half,1,1,{activation},1\n"))
+    p = layer.problem("forward")
+    assert (p.residual, p.wide_bias, p.activation) == (True, True, activation.partition(":")[0])
+    assert layer.problem("backward_filter").wide
+    assert not layer.problem("backward_data").activation
+    record.append(path := str(tmp_path / "seen.csv"), layer)
+    assert load.settled(load.read(path))[0].epilogue("forward") == layer.epilogue("forward")
+    assert f"--activation={activation}" in as_flags(layer).replace("activation ", "activation=")
+    with pytest.raises(ArgumentError, match="activation"):
+        read(tmp_path, f"{header}\n8,9x9,8,3,half,1,1,swish,1\n")

@@ -29,7 +29,7 @@ from ..tuning.modes import Tuner
 from ..workloads import record
 from ..workloads.fields import as_flags
 from ..workloads.layer import Layer
-from .routes import Request, Route
+from .routes import Extra, Request, Route
 
 #: What each pass of a layer calls its two inputs.
 NAMES = {
@@ -40,14 +40,22 @@ NAMES = {
 }
 
 
+def is_wide(request: Request, name: str) -> bool:
+    """Whether the bias, or the result of a gradient of parameters, is float32 beside 16 bits."""
+    sums = request.pass_ in ("backward_filter", "backward_bias")
+    array = request.bias if name == "bias" else request.out if name == "out" and sums else None
+    return array is not None and array.dtype == "float32" and request.a.dtype.itemsize == 2
+
+
 def common_dtype(request: Request) -> str:
     first, second = NAMES[request.pass_]
     try:
         dtype = dtype_name(request.a.dtype)
     except ArgumentTypeError as error:
         raise ArgumentTypeError(f"{first}: {error}; convert it with {first}.astype(...)") from None
-    for name, array in ((second, request.b), ("bias", request.bias), ("out", request.out)):
-        if array is not None and array.dtype != request.a.dtype:
+    others = {second: request.b, "bias": request.bias, "out": request.out}
+    for name, array in (others | {"residual": request.residual}).items():
+        if array is not None and array.dtype != request.a.dtype and not is_wide(request, name):
             raise ArgumentTypeError(
                 f"{name} is {array.dtype} but {first} is {dtype}; use one dtype, as in "
                 f"{name}.astype({first}.dtype)"
@@ -74,8 +82,10 @@ def forms_of(geometry: Geometry, pass_: Pass, problem: Problem) -> tuple[Form, F
     """The dense forms of a layer's two inputs, its output and its bias."""
     p = problem
     roles: tuple[Role, ...] = ("y", "x", "w") if geometry.swaps(pass_) else OPERANDS[p.pass_]
-    a, b, out = (_form(geometry, p.shape(role), p.dtype, p.channels_last) for role in roles)
-    return a, b, out, Form.dense(p.shape(p.written)[1:2], out.dtype)
+    a, b, out = (
+        _form(geometry, p.shape(role), p.dtype_of(role), p.channels_last) for role in roles
+    )
+    return a, b, out, Form.dense(p.shape(p.written)[1:2], numpy_dtype(p.bias_dtype))
 
 
 @dataclass(frozen=True)
@@ -98,10 +108,10 @@ class Binding:
         dtype: str,
         channels_last: bool,
         epilogue: Epilogue,
+        wide: bool,
     ) -> Binding:
-        alpha, beta, bias = epilogue
-        flags = {"bias": bias is not None, "scaled": alpha != 1, "accumulates": beta != 0}
-        problem = geometry.problem(pass_, *shapes, dtype, channels_last=channels_last, **flags)
+        flags = epilogue.flags | {"channels_last": channels_last, "wide": wide}
+        problem = geometry.problem(pass_, *shapes, dtype, **flags)
         return cls(geometry, tuner, pass_, problem, epilogue)
 
     @cached_property
@@ -109,8 +119,9 @@ class Binding:
         return forms_of(self.geometry, self.pass_, self.problem)
 
     def as_layer(self) -> Layer:
-        described = self.geometry, self.tuner.policy, self.pass_, self.problem
-        return Layer.of_call(*described, alpha=self.epilogue.alpha, beta=self.epilogue.beta)
+        return Layer.of_call(
+            self.geometry, self.tuner.policy, self.pass_, self.problem, self.epilogue
+        )
 
     def explain(self, error: BaseException) -> None:
         policy, algo = self.tuner.policy, self.tuner.algos[self.pass_]
@@ -158,6 +169,7 @@ class Binding:
         names = (*NAMES[self.pass_], "out", "bias")
         for array, form, name in zip(arrays, self.forms, names, strict=True):
             require_shape(array, form.shape, name)
+        require_shape(request.residual, self.forms[2].shape, "residual")
 
     def route(self, ready: Ready) -> Route:
         return Route(ready, self.forms, self._smaller, self.explain)
@@ -166,14 +178,27 @@ class Binding:
 _recorded: weakref.WeakKeyDictionary[Tuner, set[object]] = weakref.WeakKeyDictionary()
 
 
+def _epilogue(request: Request) -> Epilogue:
+    residual, activation, factors = request.extra or Extra()
+    return Epilogue.of(
+        request.alpha,
+        request.beta,
+        request.bias is not None,
+        activation,
+        residual=residual is not None,
+        wide_bias=is_wide(request, "bias"),
+        variable=factors is not None,
+    )
+
+
 def bind(geometry: Geometry, tuner: Tuner, pass_: Pass, request: Request) -> Binding:
     """Raises an error that names the argument if the arrays do not make a convolution."""
     dtype, a, b = common_dtype(request), request.a, request.b
     geometry.checked_shape(a.shape, NAMES[pass_][0])
     given = dict(zip(NAMES[pass_], (a.shape, b.shape), strict=True))
     shapes = given.get("x", request.shape), given.get("w", request.shape)
-    epilogue = Epilogue.of(request.alpha, request.beta, request.bias is not None)
-    binding = Binding.of(geometry, tuner, pass_, shapes, dtype, memory_order(geometry, a), epilogue)
+    order, wide = memory_order(geometry, a), is_wide(request, "out")
+    binding = Binding.of(geometry, tuner, pass_, shapes, dtype, order, _epilogue(request), wide)
     binding.check(request)
     return binding
 
@@ -183,10 +208,10 @@ def bind_bias_gradient(geometry: Geometry, request: Request) -> Route:
     shape = geometry.inward(geometry.checked_shape(request.a.shape, "dy"))
     require_shape(request.out, shape[1:2], "out")
     channels_last = memory_order(geometry, request.a)
-    program = bias_gradient(
-        dtype, dtype, shape, channels_last, Epilogue(request.alpha, request.beta)
-    )
-    dy, db = _form(geometry, shape, dtype, channels_last), Form.dense(shape[1:2], request.a.dtype)
+    out_dtype = "float32" if is_wide(request, "out") else dtype
+    program = bias_gradient(dtype, out_dtype, shape, channels_last, _epilogue(request))
+    dy = _form(geometry, shape, dtype, channels_last)
+    db = Form.dense(shape[1:2], numpy_dtype(out_dtype))
     choice = Choice("sum", program.workspace, None, "heuristic", ())
     return Route(
         Ready(choice, Executable(program, current_context(), replay=True)), (dy, dy, db, db)

@@ -3,20 +3,35 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from numbers import Real
 from typing import Any
 
-from ..errors import ArgumentError, ArgumentTypeError, CudnnError, OutOfMemoryError
+from .. import activations
+from ..errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    CudnnError,
+    OutOfMemoryError,
+    UnsupportedError,
+)
 from ..lowlevel.driver import relaxed_capture
-from ..program.executable import Executable
+from ..program.executable import Addresses, Executable, scalar_writer
 from ..runtime import arrays, foreign, memory, streams
 from ..runtime.arrays import Array
 from ..runtime.capture import Capture, current_capture, is_capturing
 from ..runtime.context import Context, ThreadState, current_context, this_thread
 from ..runtime.cuda import cupy, refuse_if_forked
 from ..runtime.foreign import Loan
+from . import scalars
 from .binding import NAMES
-from .routes import Owner, Request, Route, keep
+from .routes import Extra, Owner, Request, Route, keep
+
+_NUMBERS = float, int
+
+
+def _layout(array: Array | None) -> object:
+    return None if array is None else (array.shape, array.strides, array.dtype)
 
 
 def _key(
@@ -30,10 +45,12 @@ def _key(
     out: Array | None,
     alpha: float,
     beta: float,
+    extra: Extra | None,
 ) -> object:
+    more = extra and (extra.activation, extra.factors is None, _layout(extra.residual))
     # One flat tuple is the quickest to build and to hash.
     return (
-        token, device, pass_, shape, alpha, beta,
+        token, device, pass_, shape, alpha, beta, more,
         a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype,
         None if bias is None else (bias.shape, bias.strides, bias.dtype),
         None if out is None else (out.shape, out.strides, out.dtype),
@@ -50,12 +67,76 @@ def run(
     out: Array | None,
     alpha: float,
     beta: float,
+    extra: Extra | None,
 ) -> Array:
     if (state := this_thread.state) is not None:
-        result = _short(state, owner, pass_, a, b, bias, shape, out, alpha, beta)
+        result = _short(state, owner, pass_, a, b, bias, shape, out, alpha, beta, extra)
+        if result is None and pass_ in owner._changing:
+            result = _short_changing(
+                state, owner, pass_, a, b, bias, shape, out, alpha, beta, extra
+            )
         if result is not None:
             return result
-    return _long(owner, Request(pass_, a, b, bias, shape, out, alpha, beta))
+    request = Request(pass_, a, b, bias, shape, out, alpha, beta, extra)
+    if extra is None or extra.factors is None:
+        numbers = scalars.checked(alpha, "alpha"), scalars.checked(beta, "beta")
+        if numbers[0] is None or numbers[1] is None:
+            return _variable(owner, request, *numbers)
+        request = request._replace(alpha=numbers[0], beta=numbers[1])
+        if owner._varies(request):
+            owner._changing.add(pass_)
+            with contextlib.suppress(UnsupportedError):  # as when the limit has no room for it
+                return _variable(owner, request, *numbers)
+    return _long(owner, request)
+
+
+def _short_changing(
+    state: ThreadState,
+    owner: Owner,
+    pass_: str,
+    a: Array,
+    b: Array,
+    bias: Array | None,
+    shape: Any,
+    out: Array | None,
+    alpha: float,
+    beta: float,
+    extra: Extra | None,
+) -> Array | None:
+    """`_variable` for plain numbers, if the rest of the call can take the short path."""
+    ndarray, get_stream, allocate, get_device = state.tools
+    residual, activation, factors = extra or (None, None, None)
+    numbers = isinstance(alpha, _NUMBERS) and isinstance(beta, _NUMBERS)
+    if factors or not (numbers and isinstance(a, ndarray) and math.isfinite(alpha + beta)):
+        return None
+    stream = get_stream(get_device()).ptr
+    if (alpha == 1 and beta in (0, 1)) or (stream and is_capturing(stream)):
+        return None
+    try:
+        at = (_block := allocate(16)).ptr
+    except MemoryError:
+        return None
+    fixed = scalars.fixed_part(alpha, pass_, a.dtype)
+    scalar_writer(current_context())(stream, at, alpha / fixed, beta or 1)
+    extra = Extra(residual, activation, (at + 1, at + 9))
+    return _short(state, owner, pass_, a, b, bias, shape, out, fixed, float(beta != 0), extra)
+
+
+def _variable(owner: Owner, given: Request, alpha: float | None, beta: float | None) -> Array:
+    """A call whose scalars are read on the device. None stands for one that is an array."""
+    refuse_if_forked()
+    _require_out_for(given.beta, given.out)
+    fixed = scalars.fixed_part(alpha, given.pass_, getattr(given.a, "dtype", "float16"))
+    factor = given.alpha if alpha is None else alpha / fixed
+    with scalars.OnDevice(factor, given.beta if beta is None else beta or 1.0) as held:
+        extra = Extra(*(given.extra or Extra())[:2], held.pointers)
+        return run(owner, *given[:6], fixed, float(beta != 0), extra)
+
+
+def _require_out_for(beta: Any, out: Array | None) -> None:
+    if out is None and not (isinstance(beta, Real) and beta == 0):
+        said = f"beta={beta}" if isinstance(beta, Real) else "beta"
+        raise ArgumentError(f"{said} adds to the old values of out; pass out, or leave beta 0")
 
 
 def _short(
@@ -69,6 +150,7 @@ def _short(
     out: Array | None,
     alpha: float,
     beta: float,
+    extra: Extra | None,
 ) -> Array | None:
     """A call that has been seen before, on dense CuPy arrays; None for any other.
 
@@ -80,12 +162,13 @@ def _short(
         and isinstance(b, ndarray)
         and (bias is None or isinstance(bias, ndarray))
         and (out is None or isinstance(out, ndarray))
+        and (extra is None or extra.residual is None or isinstance(extra.residual, ndarray))
     ):
         return None
     device = get_device()
     try:
         route = state.routes.get(
-            _key(owner._token, device, pass_, a, b, bias, shape, out, alpha, beta)
+            _key(owner._token, device, pass_, a, b, bias, shape, out, alpha, beta, extra)
         )
     except TypeError:  # the shape or a scalar cannot be hashed
         return None
@@ -116,8 +199,17 @@ def _short(
         )
     ):
         return None
+    addresses: Addresses = a_at, b_at, out_at, bias_at, 0 if block is None else block.ptr
+    if extra is not None:
+        added_at = 0
+        if extra.residual is not None:
+            added = extra.residual.data
+            added_at = added.ptr
+            if added.device_id != device or added_at & 15 or 0 < abs(out_at - added_at) < out_size:
+                return None
+        addresses += added_at, *(extra.factors or (0, 0))
     try:
-        launch(at, (a_at, b_at, out_at, bias_at, 0 if block is None else block.ptr))
+        launch(at, addresses)
     except CudnnError as error:
         route.explain(error)
         raise
@@ -127,24 +219,14 @@ def _short(
     return ndarray(form.shape, form.dtype, out_memory, form.strides) if out is None else out
 
 
-def scalar(value: Any, name: str) -> float:
-    if not isinstance(value, Real):
-        raise ArgumentTypeError(
-            f"{name} must be a real number on the host, not {type(value).__name__}"
-        )
-    return float(value)
-
-
 def _long(owner: Owner, given: Request) -> Array:
     refuse_if_forked()
-    names = (*NAMES[given.pass_], "bias", "out")
-    values = given.a, given.b, given.bias, given.out
+    names = (*NAMES[given.pass_], "bias", "out", "residual")
+    values = given.a, given.b, given.bias, given.out, given.residual
     present = {names[i]: value for i, value in enumerate(values) if i < 2 or value is not None}
     for name, value in present.items():
         foreign.require_gpu_array(value, name)
-    alpha, beta = scalar(given.alpha, "alpha"), scalar(given.beta, "beta")
-    if beta and given.out is None:
-        raise ArgumentError(f"beta={beta} adds to the old values of out; pass out, or leave beta 0")
+    _require_out_for(given.beta, given.out)
     context = current_context()
     capturing = is_capturing(context.stream)
     with Loan() as loan, relaxed_capture() if capturing else contextlib.nullcontext():
@@ -156,8 +238,9 @@ def _long(owner: Owner, given: Request) -> Array:
                     f"make the call inside `with cupy.cuda.Device({device})`, with all arrays there"
                 )
         shape = tuple(given.shape) if isinstance(given.shape, list) else given.shape
-        a, b, bias, out = map(views.get, names)
-        request = Request(given.pass_, a, b, bias, shape, out, alpha, beta)
+        a, b, bias, out, residual = map(views.get, names)
+        extra = given.extra and given.extra._replace(residual=residual)
+        request = given._replace(a=a, b=b, bias=bias, shape=shape, out=out, extra=extra)
         route = _find(owner, request, context)
         if out is not None:
             _check_out(views.pop("out"), views)
@@ -177,6 +260,7 @@ def _find(owner: Owner, request: Request, context: Context) -> Route:
     try:
         route = routes.get(key)
     except TypeError:
+        activations.parse(request.extra and request.extra.activation)
         raise ArgumentTypeError(f"a shape must be a tuple of ints, not {request.shape!r}") from None
     if route is None or not route.uses_left:
         route = owner._resolve(request, (route.ready.review_after or 0) if route else 0)
@@ -192,7 +276,8 @@ def _check_out(out: Array, inputs: dict[str, Array]) -> None:
     if arrays.repeats_elements(out):
         raise ArgumentError("out is a broadcast view, whose elements share memory; pass a copy")
     for name, array in inputs.items():
-        if arrays.overlaps(out, array):
+        itself = name == "residual" and _layout(out) == _layout(array)
+        if not (itself and out.data.ptr == array.data.ptr) and arrays.overlaps(out, array):
             raise ArgumentError(f"out overlaps {name}; pass a separate array, or leave out unset")
 
 
@@ -205,15 +290,21 @@ def _launch(route: Route, request: Request, names: tuple[str, ...], capturing: b
     a = a_form.conform(request.a, names[0])
     b = a if request.b is request.a and a_form == b_form else b_form.conform(request.b, names[1])
     bias = None if request.bias is None else bias_form.conform(request.bias, "bias")
+    added = None if request.residual is None else out_form.conform(request.residual, "residual")
     if request.beta and target is not out:
         target[...] = out
     graph = current_capture(streams.current()) if capturing else None
     if graph:
-        pairs = (a, request.a), (b, request.b), (bias, request.bias)
+        pairs = (a, request.a), (b, request.b), (bias, request.bias), (added, request.residual)
         graph.kept += [ours for ours, theirs in pairs if ours is not theirs]
         graph.kept += [target] * (out is not None and target is not out)
     at = a.data.ptr, b.data.ptr, target.data.ptr, 0 if bias is None else bias.data.ptr
-    while error := _try_launch(route.ready.executable, at, graph, request.beta):
+    more = (
+        0 if added is None else added.data.ptr,
+        *((request.extra and request.extra.factors) or (0, 0)),
+    )
+    once = bool(request.beta) or more[0] == at[2]
+    while error := _try_launch(route.ready.executable, at, more, graph, once):
         if (ready := route.smaller(route.ready.executable.program.workspace)) is None:
             raise error
         route.adopt(ready, request)
@@ -225,7 +316,7 @@ def _launch(route: Route, request: Request, names: tuple[str, ...], capturing: b
 
 
 def _try_launch(
-    executable: Executable, at: tuple[int, int, int, int], graph: Capture | None, beta: float
+    executable: Executable, at: Addresses, more: Addresses, graph: Capture | None, once: bool
 ) -> Exception | None:
     """The error, if memory ran short and something smaller may be run in its place."""
     size, stream, block = executable.program.workspace, cupy().cuda.get_current_stream(), None
@@ -241,11 +332,11 @@ def _try_launch(
     if graph:
         graph.kept.append(executable)
     try:
-        executable.launch(stream.ptr, (*at, 0 if block is None else block.ptr))
+        executable.launch(stream.ptr, (*at, 0 if block is None else block.ptr, *more))
     except CudnnError as error:
         # Kernels load at their first launch, into memory that the workspace may just have taken.
-        # With a beta, a launch that failed halfway cannot be done again.
-        if beta or graph or not memory.is_scarce():
+        # If it reads `out`, a launch that failed halfway cannot be done again.
+        if once or graph or not memory.is_scarce():
             raise
         block = None
         memory.release_spare()

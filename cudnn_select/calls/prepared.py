@@ -5,21 +5,22 @@ from __future__ import annotations
 import threading
 from typing import Any
 
+from ..activations import argument
 from ..errors import ArgumentError, ArgumentTypeError, CudnnError
 from ..lowlevel.driver import relaxed_capture
 from ..lowlevel.native import Buffer, address, stream_address
 from ..problem import ALIGNMENT, Shape
-from ..program.executable import Executable
+from ..program.executable import Addresses, Executable
 from ..runtime.arrays import Array
 from ..runtime.capture import current_capture, is_capturing
 from ..runtime.context import current_context, this_thread
-from ..runtime.cuda import cupy
+from ..runtime.cuda import cupy, refuse_if_forked
 from ..runtime.foreign import require_as_stored
 from ..runtime.memory import WORKSPACE_ALIGNMENT
 from ..tuning.audition import Ready
-from . import dispatch
+from . import dispatch, scalars
 from .binding import Binding, common_dtype
-from .routes import Request, Route
+from .routes import Extra, Request, Route
 
 _NAMES = "a", "b", "out", "bias"
 
@@ -39,13 +40,21 @@ class Prepared:
         by "adaptive" before it has tuned. Preparing again later may find a better one.
     """
 
-    def __init__(self, binding: Binding) -> None:
+    def __init__(self, binding: Binding, factors: tuple[Array | None, Array | None]) -> None:
         self._binding, self._token, self._last = binding, object(), threading.local()
+        self._changing: set[str] = set()
         ready = binding.choose()
         self.choice, self.workspace = ready.choice, ready.executable.program.workspace
         self.settled, self._review_after = ready.review_after is None, ready.review_after
         self.shape: Shape = binding.forms[2].shape
         self._device, self._biased = ready.executable.context.device, binding.problem.bias
+        epilogue, self._factors = binding.epilogue, factors
+        self._adds, self._activation = epilogue.residual, argument(*epilogue[4:6])
+        alpha_at, beta_at = (
+            0 if array is None else scalars.pointer(array, name, self._device)
+            for array, name in zip(factors, ("alpha", "beta"), strict=True)
+        )
+        self._pointers = (alpha_at, beta_at) if epilogue.variable else None
         # By the state that a thread holds, which outlives the thread.
         self._executables = {this_thread.state: ready.executable}
 
@@ -53,11 +62,19 @@ class Prepared:
         return f"<Prepared {self._binding.problem}: {self.choice.name}>"
 
     def __call__(
-        self, a: Array, b: Array, bias: Array | None = None, *, out: Array | None = None
+        self,
+        a: Array,
+        b: Array,
+        bias: Array | None = None,
+        *,
+        out: Array | None = None,
+        residual: Array | None = None,
     ) -> Array:
         """Run on arrays: the pass's two inputs, in the order that the layer's method takes them."""
-        alpha, beta, _ = self._binding.epilogue
-        return dispatch.run(self, self._binding.pass_, a, b, bias, None, out, alpha, beta)
+        (alpha, beta), extra = self._binding.epilogue[:2], None
+        if residual is not None or self._activation or self._pointers:
+            extra = Extra(residual, self._activation, self._pointers)
+        return dispatch.run(self, self._binding.pass_, a, b, bias, None, out, alpha, beta, extra)
 
     def launch(
         self,
@@ -66,13 +83,15 @@ class Prepared:
         out: Buffer,
         *,
         bias: Buffer = None,
+        residual: Buffer = None,
         workspace: Buffer = None,
         stream: Any = None,
     ) -> None:
         """Run on device addresses, allocating nothing.
 
         The tensors must be dense, in the prepared memory order and aligned to 16 bytes, and
-        `out` must overlap nothing. `workspace` must hold `self.workspace` bytes, aligned to 256.
+        `out` must overlap nothing, though it may be `residual`.
+        `workspace` must hold `self.workspace` bytes, aligned to 256.
         `stream` is an address or a stream object, and defaults to CuPy's current stream.
         """
         state = this_thread.state
@@ -97,18 +116,30 @@ class Prepared:
             or state.tools[3]() != self._device
         ):
             self._refuse(a, b, out, bias, workspace)
+        at: Addresses = a, b, out, bias, workspace
+        if residual is not None or self._adds or self._pointers:
+            at += self._residual_address(residual, out), *(self._pointers or (0, 0))
         try:
             if stream and is_capturing(stream):
-                current_capture(stream).kept.append(executable)
-                executable.launch(stream, (a, b, out, bias, workspace))
+                current_capture(stream).kept += executable, self._factors
+                executable.launch(stream, at)
             else:
-                executable.run(stream, (a, b, out, bias, workspace))
+                executable.run(stream, at)
         except CudnnError as error:
             self._binding.explain(error)
             raise
 
-    def _address(self, buffer: Buffer, place: int) -> int:
-        name, size = _NAMES[place], self._binding.forms[place].nbytes
+    def _residual_address(self, residual: Buffer, out: int) -> int:
+        at = self._address(residual, 2, "residual")
+        self._require("residual", bool(at), self._adds)
+        if at % ALIGNMENT or (at and 0 < abs(at - out) < self._binding.forms[2].nbytes):
+            raise ArgumentError(
+                f"residual must be aligned to {ALIGNMENT} bytes, and be out or not overlap it"
+            )
+        return at
+
+    def _address(self, buffer: Buffer, place: int, name: str = "") -> int:
+        name, size = name or _NAMES[place], self._binding.forms[place].nbytes
         if buffer is not None and not isinstance(buffer, int):
             require_as_stored(buffer, name, name == "out")
             if getattr(buffer, "nbytes", size) < size:
@@ -117,7 +148,7 @@ class Prepared:
 
     def _refuse(self, a: int, b: int, out: int, bias: int, workspace: int) -> None:
         self._require_device()
-        self._require_bias(bool(bias))
+        self._require("bias", bool(bias), self._biased)
         for name, at, form in zip(_NAMES, (a, b, out), self._binding.forms, strict=False):
             if at % ALIGNMENT or (form.nbytes and not at):
                 raise ArgumentError(f"{name} must be a device address aligned to {ALIGNMENT} bytes")
@@ -132,18 +163,22 @@ class Prepared:
                 f"this was prepared on device {self._device}, not on device {device}"
             )
 
-    def _require_bias(self, given: bool) -> None:
-        if given != self._biased:
-            needs = "needs a bias" if self._biased else "takes no bias"
-            raise ArgumentError(f"this was prepared with bias={self._biased}, so it {needs}")
+    def _require(self, name: str, given: bool, wanted: bool) -> None:
+        if given != wanted:
+            needs = f"needs a {name}" if wanted else f"takes no {name}"
+            raise ArgumentError(f"this was prepared with {name}={wanted}, so it {needs}")
 
     def _executable(self) -> Executable:
         """This thread's own."""
+        refuse_if_forked()
         self._require_device()
         if (state := this_thread.state) not in self._executables:
             with relaxed_capture():
                 self._executables[state] = self._binding.again(self.choice).executable
         return self._executables[state]
+
+    def _varies(self, request: Request) -> bool:
+        return False
 
     def _resolve(self, request: Request, calls: int) -> Route:
         binding = self._binding
@@ -152,6 +187,14 @@ class Prepared:
                 f"this was prepared for {binding.problem.dtype}, not for {dtype}"
             )
         self._require_device()
-        self._require_bias(request.bias is not None)
+        self._require("bias", request.bias is not None, self._biased)
+        self._require("residual", request.residual is not None, self._adds)
+        for name, array, form in zip(
+            _NAMES[2:], (request.out, request.bias), binding.forms[2:], strict=True
+        ):
+            if array is not None and array.dtype != form.dtype:
+                raise ArgumentTypeError(
+                    f"this was prepared for {name} in {form.dtype}, not {array.dtype}; see `mixed`"
+                )
         binding.check(request)
         return binding.route(Ready(self.choice, self._executable()))

@@ -14,6 +14,14 @@ from ..tuning.audition import Ready
 MOST_ROUTES = 1024
 
 
+class Extra(NamedTuple):
+    """What few calls have. `factors` point to device numbers that scale alpha and beta."""
+
+    residual: Array | None = None
+    activation: Any = None
+    factors: tuple[int, int] | None = None
+
+
 class Request(NamedTuple):
     """A call's arguments. `shape` is that of the result, where the inputs leave it open."""
 
@@ -25,6 +33,11 @@ class Request(NamedTuple):
     out: Array | None
     alpha: float
     beta: float
+    extra: Extra | None
+
+    @property
+    def residual(self) -> Array | None:
+        return self.extra and self.extra.residual
 
 
 @dataclass(slots=True, eq=False)
@@ -41,8 +54,8 @@ class Route:
 
     def adopt(self, ready: Ready, request: Request) -> None:
         self.ready, self.uses_left = ready, ready.review_after or -1
-        given = request.a, request.b, request.out, request.bias
-        pairs = zip(self.forms, given, strict=True)
+        given = request.a, request.b, request.out, request.bias, request.residual
+        pairs = zip((*self.forms, self.forms[2]), given, strict=True)
         dense = all(array is None or form.describes(array) for form, array in pairs)
         out, executable = self.forms[2], ready.executable
         sizes = (form.nbytes for form in self.forms)
@@ -55,8 +68,11 @@ class Owner(Protocol):
 
     _token: object  # stands for it in keys, without keeping it alive
     _last: threading.local  # this thread's last choice, by pass
+    _changing: set[str]  # passes whose alpha or beta has been seen to change
 
     def _resolve(self, request: Request, calls: int) -> Route: ...
+
+    def _varies(self, request: Request) -> bool: ...
 
 
 def keep(routes: dict[object, Route], key: object, route: Route) -> None:

@@ -49,6 +49,11 @@ class Solver(Protocol):
     @property
     def name(self) -> str: ...
 
+    @property
+    def takes_epilogue(self) -> bool:
+        """If not, it gets only a fixed alpha and beta, and a kernel after it does the rest."""
+        ...
+
     def lower(self, p: Problem, epilogue: Epilogue, builder: Builder) -> Program:
         """Raises UnsupportedError or CudnnError if it cannot run, or if the policy bars it."""
         ...

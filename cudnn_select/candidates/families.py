@@ -18,9 +18,9 @@ from . import estimate
 from .candidate import Builder, Candidate, Chain, chain_name, innermost
 from .cudnn.barred import is_ordinary
 from .cudnn.classic import ClassicAlgorithm, ranked_algorithms
-from .cudnn.engine import CudnnEngine, compiles, graph_of, ranked_engines
+from .cudnn.engine import CudnnEngine, compiles, fuses, graph_of, ranked_engines
 from .lowering import lower, stand_in
-from .registry import REWRITES, SOLVERS, kinds_in
+from .registry import FUSED, REWRITES, SOLVERS, kinds_in
 from .rewrites import pad
 from .rewrites.pad import Pad
 from .rewrites.split import split_if_huge, splits
@@ -32,12 +32,14 @@ def needed_chain(problem: Problem) -> Chain:
     return (Pad(),) if any(after < 0 for _, after in problem.padding) else ()
 
 
-def in_cudnn_order(problem: Problem, builder: Builder, chain: Chain = ()) -> Iterator[Candidate]:
+def in_cudnn_order(
+    problem: Problem, builder: Builder, chain: Chain = (), fused: bool = False
+) -> Iterator[Candidate]:
     """cuDNN's ranked engines for the problem that `chain` leads to, or what stands in for them."""
     with contextlib.suppress(CudnnError, UnsupportedError):
         chain += needed_chain(innermost(chain, problem))
         inner = innermost(chain, problem)
-        for engine in ranked_engines(inner, builder):
+        for engine in ranked_engines(inner, builder, fused):
             if other := stand_in(engine, inner, builder):
                 yield Candidate(chain + other.rewrites, other.solver)
                 return
@@ -61,13 +63,14 @@ def as_classic_ranks(problem: Problem, builder: Builder) -> Iterator[Candidate]:
 
 @dataclass(frozen=True)
 class Family:
-    """Candidates that share their rewrites."""
+    """Candidates that share their rewrites. cuDNN's fused graphs are a family apart."""
 
     chain: Chain
     estimate: float
     inner: Problem
     problem: Problem
     builder: Builder
+    fused: bool = False
 
     @classmethod
     def of(cls, chain: Chain, problem: Problem, builder: Builder) -> Family:
@@ -77,17 +80,25 @@ class Family:
     def name(self) -> str:
         return chain_name(self.chain)
 
+    @property
+    def pattern(self) -> str:
+        return f"{self.name}/{'fused' * self.fused}*".removeprefix("/")
+
+    def holds(self, candidate: Candidate) -> bool:
+        fused = isinstance(candidate.solver, CudnnEngine) and candidate.solver.fused
+        return (candidate.rewrites, fused) == (self.chain, self.fused)
+
     @cached_property
     def own(self) -> list[Candidate]:
         """Those that do not come from cuDNN, likeliest first."""
-        kinds = SOLVERS.values()
+        kinds = () if self.fused else SOLVERS.values()
         solvers = (s for kind in kinds for s in kind.propose(self.inner, self.chain, self.builder))
         return [Candidate(self.chain, solver) for solver in solvers]
 
     @cached_property
     def engines(self) -> Iterator[Candidate]:
         """Those of cuDNN's ranking that have not been taken from here yet."""
-        return in_cudnn_order(self.problem, self.builder, self.chain)
+        return in_cudnn_order(self.problem, self.builder, self.chain, self.fused)
 
 
 def families(problem: Problem, builder: Builder, most_of_a_kind: int) -> list[Family]:
@@ -111,7 +122,9 @@ def families(problem: Problem, builder: Builder, most_of_a_kind: int) -> list[Fa
         counts[pattern := re.sub(r"\d[\dx]*", "", family.name)] += 1
         if counts[pattern] <= most_of_a_kind:
             found.append(family)
-    return found
+    # The estimates are of a free epilogue, so of two equal ones the fused family goes first.
+    fused = [replace(f, fused=True, estimate=0.99 * f.estimate) for f in found if fuses(f.inner)]
+    return [found[0], *fused, *found[1:]]
 
 
 def involving(
@@ -121,6 +134,7 @@ def involving(
     for family in families(p, builder, 4):
         if family.estimate < best or not family.chain:
             is_new = not kinds_in(family.chain).isdisjoint(kinds)
+            is_new |= family.fused and FUSED in kinds
             yield from (each for each in family.own if not kinds_in(each.parts).isdisjoint(kinds))
             engines = (each for each in family.engines if not compiles(each, p, builder))
             yield from itertools.islice(engines, 6 * is_new)

@@ -51,6 +51,7 @@ def product_of(problem: Problem) -> Product:
 @dataclass(frozen=True)
 class MatrixProduct:
     name = "gemm"
+    takes_epilogue = False
 
     def lower(self, p: Problem, epilogue: Epilogue, builder: Builder) -> Program:
         require(applies(p), "it needs a 1x1 kernel, stride 1, no padding, and no groups in NCHW")
@@ -63,7 +64,7 @@ class MatrixProduct:
             size = _WORKSPACE["forward"]
             step = replace(step, out_dtype=p.number.sums, room=size, out=WORKSPACE.plus(size))
             return summed(step, dtype, p.elements("w"), p.n, epilogue, notes)
-        return Program((replace(step, epilogue=epilogue._replace(bias=None)),), size, notes)
+        return Program((replace(step, epilogue=epilogue),), size, notes)
 
 
 def propose(problem: Problem, rewrites: Chain, builder: Builder) -> Iterator[MatrixProduct]:

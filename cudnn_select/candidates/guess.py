@@ -11,6 +11,7 @@ from . import estimate
 from .candidate import Builder, Candidate
 from .cudnn.engine import compiles
 from .direct.depthwise import Tile
+from .direct.thin.sides import Thin
 from .families import Family, as_cudnn_ranks, families
 from .gemm import MatrixProduct
 
@@ -27,16 +28,22 @@ def likeliest(p: Problem, builder: Builder) -> Iterator[Candidate]:
     if tiles:  # tensor cores can beat them only on a single channel
         to_beat = (p.groups == 1) * p.flops / (_OUR_SHARE * builder.hardware.rate("float32", False))
 
+    def at_once(family: Family) -> Iterator[Candidate]:
+        return itertools.islice((c for c in family.engines if not compiles(c, p, builder)), 8)
+
     def likely(family: Family) -> float:
         inner = family.inner
         hopeful = estimate.solving(inner, builder)
         return family.estimate + (0 if inner.wide else estimate.as_ranked(inner, builder) - hopeful)
 
-    for family in sorted(others, key=likely)[:3]:
+    if _suits_thin_kernels(p):
+        yield from (each for each in plain.own if isinstance(each.solver, Thin))
+    for family in sorted((each for each in others if each.chain), key=likely)[:4]:
         if likely(family) < _WORTH_A_REWRITE * to_beat:
-            at_once = (each for each in family.engines if not compiles(each, p, builder))
-            yield from itertools.islice(at_once, 8)
+            yield from at_once(family)
     yield from tiles
+    for family in others:
+        yield from at_once(family) if family.fused and not family.chain else ()
     if _suits_cublas(p):
         yield from (each for each in plain.own if isinstance(each.solver, MatrixProduct))
     yield from as_cudnn_ranks(p, builder)
@@ -48,3 +55,10 @@ def _suits_cublas(p: Problem) -> bool:
         return p.groups == 1 and min(p.c, p.k) >= 32 and not (p.c % 8 or p.k % 8)
     pixels = math.prod(p.size)
     return p.written != "w" and pixels >= 512 and not (pixels % 8 or p.c % 8)
+
+
+def _suits_thin_kernels(p: Problem) -> bool:
+    """They are near the memory's limit unless the kernel is large, which suits a fold."""
+    thin, broad = sorted((p.c, p.k))
+    most = 48 if p.written == "x" and max(p.stride) > 1 else 160
+    return thin <= 4 and broad >= 16 and thin * math.prod(p.kernel) <= most

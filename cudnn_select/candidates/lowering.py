@@ -8,9 +8,9 @@ from dataclasses import replace
 
 from ..errors import CudnnError, UnsupportedError
 from ..problem import OPERANDS, Problem, round_up
-from ..program.bias import add_bias
 from ..program.epilogue import Epilogue
-from ..program.steps import OUT, WORKSPACE, A, B, Kernel, Program, Ref, Step
+from ..program.finish import finish
+from ..program.steps import BIAS, OUT, RESIDUAL, WORKSPACE, A, B, Kernel, Program, Ref, Step
 from ..program.sums import sum_partials
 from ..runtime.memory import WORKSPACE_ALIGNMENT
 from .candidate import Builder, Candidate, Solver, innermost
@@ -30,10 +30,27 @@ def lower(candidate: Candidate, p: Problem, epilogue: Epilogue, builder: Builder
     if rewrites:
         inner = Candidate(rewrites[1:], solver)
         return _flattened(rewrites[0].apply(p), inner, p, epilogue, builder)
-    program = solver.lower(p, epilogue, builder)
-    if epilogue.bias is None or program.steps[-1].epilogue.bias is not None:
-        return program
-    return replace(program, steps=(*program.steps, add_bias(p, epilogue.bias)))
+    if solver.takes_epilogue or p == p.bare:
+        return solver.lower(p, epilogue, builder)
+    return _finished(solver, p, epilogue, builder)
+
+
+def _finished(solver: Solver, p: Problem, epilogue: Epilogue, builder: Builder) -> Program:
+    """A library's steps, and the kernel that does the rest of the epilogue."""
+    bare = solver.lower(p.bare, epilogue.share(p.bare), builder)
+    in_place = Kernel(finish(p), a=OUT, epilogue=epilogue._replace(alpha=1.0, beta=0.0))
+    if not p.apart:
+        return replace(bare, steps=(*bare.steps, in_place))
+    size = round_up(p.nbytes(p.written), WORKSPACE_ALIGNMENT)
+    if p.variable or builder.policy.fits(size + bare.workspace):
+        last = Kernel(finish(p), a=WORKSPACE, epilogue=epilogue._replace(alpha=1.0))
+        steps = *bare.placed(A, B, WORKSPACE, WORKSPACE.plus(size)), last
+        return replace(bare, steps=steps, workspace=size + bare.workspace)
+    # With no room for the sums, they are added to the residual.
+    first = Kernel(finish(p), a=RESIDUAL, epilogue=Epilogue(beta=epilogue.beta))
+    adding = solver.lower(p.bare.replace(accumulates=True), Epilogue(epilogue.alpha, 1.0), builder)
+    in_place = replace(in_place, epilogue=in_place.epilogue._replace(residual=False))
+    return replace(adding, steps=(first, *adding.steps, in_place))
 
 
 def lower_within_limit(
@@ -60,7 +77,7 @@ def _flattened(
     if recipe.spreads_nan:
         builder.policy.require_lax_nan()
     refs: dict[str, Ref] = dict(zip(OPERANDS[p.pass_], (A, B, OUT), strict=True))
-    rest = WORKSPACE
+    refs["bias"], rest = BIAS, WORKSPACE
     for name, size in recipe.temporaries.items():
         refs[name], rest = rest, rest.plus(round_up(size, WORKSPACE_ALIGNMENT))
 
@@ -81,7 +98,7 @@ def _flattened(
         if part not in programs:
             programs[part] = _remainder(inner, part, epilogue.share(part), builder, main)
         a, b, out = (at(step.tensors[role]) for role in OPERANDS[part.pass_])
-        steps += programs[part].placed(a, b, out, rest)
+        steps += programs[part].placed(a, b, out, rest, refs.get("bias'", BIAS))
     notes = main.notes + ("SPREADS_NAN",) * recipe.spreads_nan
     return Program(tuple(steps), rest.offset + main.workspace, notes, main.suspect)
 

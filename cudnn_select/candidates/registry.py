@@ -10,6 +10,7 @@ from . import gemm
 from .candidate import Candidate, Rewrite, Solver
 from .cudnn import classic, engine
 from .direct import mma, sliding, tiled
+from .direct.thin import contract, expand, outer
 from .rewrites import flip, fold, pad, split, subsample, transpose
 
 T = TypeVar("T")
@@ -17,14 +18,16 @@ T = TypeVar("T")
 #: Modules with `parse(name)` and `propose(problem, rewrites, builder)`, tried beside cuDNN's
 #: engines. Stored searches record these keys; to have a kind timed again, give it a new one.
 SOLVERS = {"gemm": gemm, "sliding": sliding, "depthwise": tiled, "mma": mma}
+SOLVERS |= {"expand": expand, "contract": contract, "outer": outer}
 #: Modules with `parse(name)` and `propose(problem)`, which yields chains of rewrites.
 REWRITES = {"subsample": subsample, "transpose": transpose, "flip": flip, "pad": pad, "fold": fold}
 
+FUSED = "fused"
 _MOST_REWRITES = 32
 
 
 def kinds() -> frozenset[str]:
-    return frozenset(SOLVERS | REWRITES)
+    return frozenset([*SOLVERS, *REWRITES, FUSED])
 
 
 def kinds_in(parts: Iterable[Rewrite | Solver]) -> set[str]:

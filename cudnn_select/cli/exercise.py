@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
+from ..activations import FUNCTIONS
 from ..calls.binding import forms_of
 from ..calls.prepared import Prepared
 from ..conv import LAYERS, Conv
@@ -25,12 +26,16 @@ def make_layer(layer: Layer, policy: Policy | None = None, **options: Any) -> Co
 
 
 def prepare(conv: Conv, layer: Layer, pass_: Pass) -> Prepared:
+    forward = pass_ == "forward"
     return conv.prepare(
         pass_,
         layer.x_shape,
         layer.w_shape,
         layer.dtype or "float32",
-        bias=layer.bias and pass_ == "forward",
+        bias=layer.bias and forward,
+        residual=layer.residual and forward,
+        activation=layer.activation if forward else None,
+        mixed=layer.mixed,
         alpha=layer.alpha,
         beta=layer.beta,
         memory_order=layer.memory_order,
@@ -46,12 +51,13 @@ class Exercise:
         scale = scratch.input_scale(self.problem)
         self.a, self.b = self._random(a, 4 * seed, scale), self._random(b, 4 * seed + 1, scale)
         self.bias = self._random(bias, 4 * seed + 2, 1) if self.problem.bias else None
+        self.residual = self._random(out, 4 * seed + 3, 1) if self.problem.residual else None
         self.out = out.empty("the result")
         self.reset()
 
     def _random(self, form: Form, seed: int, scale: float) -> Array:
         array = form.empty("random inputs")
-        scratch.fill(array.data.ptr, self.problem.dtype, array.size, seed, scale)
+        scratch.fill(array.data.ptr, array.dtype.name, array.size, seed, scale)
         return array
 
     def reset(self) -> None:
@@ -65,7 +71,19 @@ class Exercise:
         method, a, b = getattr(conv, self.pass_), self.a, self.b
         third = self.bias if self.pass_ == "forward" else self.out.shape
         alpha, beta = self.layer.alpha, self.layer.beta
-        out = None if allocate and not beta else self.out
+        out = None if allocate and not (beta or self.problem.wide) else self.out
+        residual, activation = self.residual, self.layer.activation
+        if self.problem.residual or self.problem.activation:
+            return lambda: method(
+                a,
+                b,
+                third,
+                out=out,
+                alpha=alpha,
+                beta=beta,
+                residual=residual,
+                activation=activation,
+            )
         return lambda: method(a, b, third, out=out, alpha=alpha, beta=beta)
 
     @cached_property
@@ -81,9 +99,13 @@ class Exercise:
         a, b = (self.b, self.a) if self.layer.geometry.swaps(self.pass_) else (self.a, self.b)
         sums = sample.expected(readings, a.data.ptr, b.data.ptr)
         bias = 0 if self.bias is None else sample.biases(readings, self.bias.data.ptr)
-        wild = readings.outliers(result.data.ptr, self.problem.dtype, result.size, 0, abs(alpha))
+        added = 0 if self.residual is None else sample.outputs(readings, self.residual.data.ptr)
+        epilogue = self.layer.epilogue(self.pass_)
+        scale = max(abs(alpha), epilogue.residual, bool(epilogue.activation))
+        wild = readings.outliers(result.data.ptr, result.dtype.name, result.size, 0, scale)
         actual = sample.outputs(readings, result.data.ptr)
         readings.fetch()
         if wild:
             return float("inf")
-        return relative_error(actual / (alpha or 1), (sums + bias) * bool(alpha))
+        expected = FUNCTIONS[epilogue.activation](alpha * (sums + bias) + added, epilogue.slope)
+        return relative_error(actual / (scale or 1), expected / (scale or 1))

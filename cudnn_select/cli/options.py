@@ -34,6 +34,7 @@ _whole = functools.partial(_flag, "The whole workload")
 _one = functools.partial(_flag, "One layer, in place of a workload")
 _rule = functools.partial(_flag, "Policy")
 _ONE_LAYER = "c size k kernel stride padding dilation groups output_padding mode alpha beta"
+_ONE_LAYER += " activation"
 
 
 @dataclass
@@ -69,6 +70,9 @@ class WorkloadFlags:
     bias: Annotated[bool, _one("Add a bias.", "--bias")] = False
     alpha: Annotated[str | None, _one("Scales the result.", metavar="1")] = None
     beta: Annotated[str | None, _one("Scales the old output.", metavar="0")] = None
+    residual: Annotated[bool, _one("Add a residual.", "--residual")] = False
+    activation: Annotated[str | None, _one("Or gelu, leaky_relu:0.1...", metavar="relu")] = None
+    mixed: Annotated[bool, _one("A float32 bias and filter gradient.", "--mixed")] = False
 
     def _field(self, name: str) -> Any:
         text = getattr(self, "batch" if name == "n" else name)
@@ -87,7 +91,8 @@ class WorkloadFlags:
 
     def _read(self) -> list[Layer]:
         cells = {name: text for name in _ONE_LAYER.split() if (text := getattr(self, name))}
-        cells |= {name: "true" for name in ("transposed", "bias") if getattr(self, name)}
+        switches = "transposed", "bias", "residual", "mixed"
+        cells |= {name: "true" for name in switches if getattr(self, name)}
         if self.workload and cells:
             raise ArgumentError(
                 f"--{next(iter(cells))} describes one layer; leave out the workload"

@@ -10,6 +10,7 @@ from .native import Native
 
 _CTYPES = {
     Type.HANDLE: "cudnnHandle_t[]",
+    Type.BOOLEAN: "char[]",
     Type.INT64: "int64_t[]",
     Type.FLOAT: "float[]",
     Type.DOUBLE: "double[]",

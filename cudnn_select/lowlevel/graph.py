@@ -4,21 +4,29 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from ..errors import ArgumentError, CudnnError
-from ..problem import Pass, as_pass, dense_strides
+from ..problem import OPERANDS, ROLES, Pass, as_pass, dense_strides
 from .backend import Descriptor
-from .backend_enums import Attr, Kind, Type
+from .backend_enums import Attr, Kind, Pointwise, Type
 from .enums import BehaviorNote, ConvolutionMode, DataType, HeuristicMode, KnobType, NumericalNote
 from .handle import Handle
 from .native import data_type, sum_type
 from .profile import DeviceProfile
 
-#: The unique ids of x, w and y in every graph.
-TENSOR_IDS = (1, 2, 3)
+#: The unique ids of x, w and y in every graph, then of whichever of bias and residual it has.
+TENSOR_IDS = (1, 2, 3, 4, 5)
+_FIRST_VIRTUAL = 10
+_ACTIVATIONS = {
+    "relu": Pointwise.RELU_FWD,
+    "silu": Pointwise.SWISH_FWD,
+    "gelu": Pointwise.GELU_FWD,
+    "tanh": Pointwise.TANH_FWD,
+    "sigmoid": Pointwise.SIGMOID_FWD,
+}
 
 _OPERATIONS: dict[Pass, tuple[Kind, str, tuple[str, str, str]]] = {
     "forward": (Kind.OPERATION_CONVOLUTION_FORWARD, "FORWARD", ("X", "W", "Y")),
@@ -53,6 +61,7 @@ class TensorSpec:
             .set(Attr.TENSOR_STRIDES, Type.INT64, *strides)
             .set(Attr.TENSOR_UNIQUE_ID, Type.INT64, unique_id)
             .set(Attr.TENSOR_BYTE_ALIGNMENT, Type.INT64, self.alignment)
+            .set(Attr.TENSOR_IS_VIRTUAL, Type.BOOLEAN, bytes([unique_id >= _FIRST_VIRTUAL]))
             .finalize()
         )
 
@@ -130,6 +139,9 @@ class Graph:
     A gradient is described like the tensor that it belongs to. Groups follow from the channel
     counts. `padding` holds an int or a (before, after) pair per axis. `alpha` and `beta` are
     fixed in every plan made from the graph.
+
+    The result may go on to have a `residual` added, then a `bias` of shape (1, channels, 1, ...),
+    and then an `activation`: "relu", "silu", "gelu", "tanh" or "sigmoid".
     """
 
     def __init__(
@@ -146,6 +158,9 @@ class Graph:
         mode: ConvolutionMode = ConvolutionMode.CROSS_CORRELATION,
         alpha: float = 1,
         beta: float = 0,
+        bias: TensorSpec | None = None,
+        residual: TensorSpec | None = None,
+        activation: str | None = None,
     ) -> None:
         self.target = target
         self._engines: dict[int, Engine] = {}
@@ -167,10 +182,15 @@ class Graph:
         real = Type.DOUBLE if sums == DataType.DOUBLE else Type.FLOAT
         operation = Descriptor(kind).link(Attr[prefix + "CONV_DESC"], convolution)
         operation.set(Attr[prefix + "ALPHA"], real, alpha).set(Attr[prefix + "BETA"], real, beta)
-        for name, spec, unique_id in zip(names, (x, w, y), TENSOR_IDS, strict=True):
-            operation.link(Attr[prefix + name], spec._describe(unique_id))
+        tensors = list(map(TensorSpec._describe, (x, w, y), TENSOR_IDS))
+        written = ROLES.index(OPERANDS[as_pass(pass_)][2])
+        added = list(map(TensorSpec._describe, filter(None, (bias, residual)), TENSOR_IDS[3:]))
+        partial = replace((x, w, y)[written], dtype=sums)
+        tensors[written], later = _epilogue(tensors[written], partial, added[::-1], activation)
+        for name, tensor in zip(names, tensors, strict=True):
+            operation.link(Attr[prefix + name], tensor)
         self.descriptor = Descriptor(Kind.OPERATIONGRAPH)
-        self.descriptor.link(Attr.OPERATIONGRAPH_OPS, operation.finalize())
+        self.descriptor.link(Attr.OPERATIONGRAPH_OPS, operation.finalize(), *later)
         if isinstance(target, Handle):
             self.descriptor.link(Attr.OPERATIONGRAPH_HANDLE, target)
         self.descriptor.finalize()
@@ -211,6 +231,28 @@ class Graph:
         count = min(count, ranking.count(Attr.ENGINEHEUR_RESULTS, Type.BACKEND_DESCRIPTOR))
         results = ranking.children(Attr.ENGINEHEUR_RESULTS, Kind.ENGINECFG, count)
         return [_read_config(result) for result in results]
+
+
+def _epilogue(
+    result: Descriptor, partial: TensorSpec, added: list[Descriptor], activation: str | None
+) -> tuple[Descriptor, list[Descriptor]]:
+    """The tensor that the convolution writes, and the operations that lead from it to `result`."""
+    if activation is not None and activation not in _ACTIVATIONS:
+        raise ArgumentError(f"activation {activation!r} is not one of {', '.join(_ACTIVATIONS)}")
+    modes = [Pointwise.ADD] * len(added) + ([_ACTIVATIONS[activation]] if activation else [])
+    tensors = [*(partial._describe(_FIRST_VIRTUAL + i) for i in range(len(modes))), result]
+    operations = []
+    for i, mode in enumerate(modes):
+        pointwise = Descriptor(Kind.POINTWISE).set(Attr.POINTWISE_MODE, Type.POINTWISE_MODE, mode)
+        pointwise.set(Attr.POINTWISE_MATH_PREC, Type.DATA_TYPE, partial.dtype).finalize()
+        operation = Descriptor(Kind.OPERATION_POINTWISE)
+        operation.link(Attr.OPERATION_POINTWISE_PW_DESCRIPTOR, pointwise)
+        operation.link(Attr.OPERATION_POINTWISE_XDESC, tensors[i])
+        operation.link(Attr.OPERATION_POINTWISE_YDESC, tensors[i + 1])
+        if i < len(added):
+            operation.link(Attr.OPERATION_POINTWISE_BDESC, added[i])
+        operations.append(operation.finalize())
+    return tensors[0], operations
 
 
 def _read_config(config: Descriptor) -> EngineConfig:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ..errors import ArgumentError
+from ..problem import ROLES
 from .backend import Descriptor
 from .backend_enums import Attr, Kind, Type
 from .graph import TENSOR_IDS, EngineConfig, Graph
@@ -15,7 +16,7 @@ from .profile import DeviceProfile
 
 _MOST_PACKS = 32
 # Looked up once, because a call on new addresses makes a variant pack.
-_new, _VOID_PP, _ADDRESSES = ffi.new, ffi.typeof("void **"), ffi.typeof("uintptr_t[4]")
+_new, _VOID_PP, _ADDRESSES = ffi.new, ffi.typeof("void **"), ffi.typeof("uintptr_t[6]")
 _IDS = ffi.new("int64_t[]", TENSOR_IDS)
 _PACK, _INT64, _VOID_PTR = int(Kind.VARIANT_PACK), int(Type.INT64), int(Type.VOID_PTR)
 _UNIQUE_IDS = int(Attr.VARIANT_PACK_UNIQUE_IDS)
@@ -70,7 +71,7 @@ class Plan(Descriptor):
     def _finish(self) -> None:
         self.finalize()
         self.workspace_size = self.get_int(Attr.EXECUTION_PLAN_WORKSPACE_SIZE)
-        self._packs: dict[tuple[int, int, int, int], Any] = {}
+        self._packs: dict[tuple[int, ...], Any] = {}
         self._lib, self._execute = cudnn(), cudnn().cudnnBackendExecute
 
     def to_json(self) -> str:
@@ -78,7 +79,15 @@ class Plan(Descriptor):
         return self.get_text(Attr.EXECUTION_PLAN_JSON_REPRESENTATION)
 
     def execute(
-        self, handle: Handle, x: Buffer, w: Buffer, y: Buffer, workspace: Buffer = None
+        self,
+        handle: Handle,
+        x: Buffer,
+        w: Buffer,
+        y: Buffer,
+        workspace: Buffer = None,
+        *,
+        bias: Buffer = None,
+        residual: Buffer = None,
     ) -> None:
         """Queue the pass on the handle's stream. A gradient takes the place of its tensor."""
         size = getattr(workspace, "nbytes", 0 if workspace is None else self.workspace_size)
@@ -86,16 +95,17 @@ class Plan(Descriptor):
             raise ArgumentError(f"workspace has {size} bytes; the plan needs {self.workspace_size}")
         if self._pointer is None:
             raise ArgumentError("this Plan is closed")
-        addresses = address(x, "x"), address(w, "w"), address(y, "y"), address(workspace)
-        self.launch(handle.pointer, addresses)
+        given = {"x": x, "w": w, "y": y, "bias": bias, "residual": residual}
+        tensors = (address(v, k) for k, v in given.items() if v is not None or k in ROLES)
+        self.launch(handle.pointer, (*tensors, address(workspace)))
 
-    def launch(self, handle: Any, addresses: tuple[int, int, int, int]) -> None:
-        """`execute` with nothing checked or converted, for the per-call path."""
+    def launch(self, handle: Any, addresses: tuple[int, ...]) -> None:
+        """`execute` with nothing checked or converted, and the workspace last."""
         pack = self._packs.get(addresses) or self._pack(addresses)
         if status := self._execute(handle, self._pointer, pack):
             raise failure("cudnnBackendExecute", status)
 
-    def _pack(self, addresses: tuple[int, int, int, int]) -> Any:
+    def _pack(self, addresses: tuple[int, ...]) -> Any:
         # Memory pools hand out the same few addresses, so their variant packs are worth keeping.
         lib, packs = self._lib, self._packs
         out, values = _new(_VOID_PP), _new(_ADDRESSES, addresses)
@@ -103,11 +113,11 @@ class Plan(Descriptor):
             self._destroy(packs.pop(next(iter(packs))))
         if status := lib.cudnnBackendCreateDescriptor(_PACK, out):
             raise failure("cudnnBackendCreateDescriptor", status)
-        pack, set_attribute = out[0], lib.cudnnBackendSetAttribute
+        pack, set_attribute, count = out[0], lib.cudnnBackendSetAttribute, len(addresses) - 1
         if status := (
-            set_attribute(pack, _UNIQUE_IDS, _INT64, 3, _IDS)
-            or set_attribute(pack, _POINTERS, _VOID_PTR, 3, values)
-            or set_attribute(pack, _WORKSPACE, _VOID_PTR, 1, values + 3)
+            set_attribute(pack, _UNIQUE_IDS, _INT64, count, _IDS)
+            or set_attribute(pack, _POINTERS, _VOID_PTR, count, values)
+            or set_attribute(pack, _WORKSPACE, _VOID_PTR, 1, values + count)
             or lib.cudnnBackendFinalize(pack)
         ):
             error = failure("cudnnBackendFinalize", status)

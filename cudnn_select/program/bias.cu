@@ -1,4 +1,4 @@
-// Adding a bias, and its gradient. A tensor is seen as [outer, channels, inner], of any size.
+// The gradient of a bias. A tensor is seen as [outer, channels, inner], of any size.
 
 #include "element.cuh"
 
@@ -9,32 +9,7 @@ struct Channels {
     int small, lanes;
 };
 
-KERNEL add_bias(Operands o, Channels s) {
-    const Wide index = (Wide(blockIdx.x) * THREADS + threadIdx.x) * VECTOR;
-    if (index >= s.outer * s.channels.value * s.inner) return;
-    const Pack<VECTOR> values = load<VECTOR>(o.out + index);
-    const Blend blend(o);
-    Real results[VECTOR];
-    Wide place;
-    int channel;
-    if (s.small) {
-        int rest = index;
-        place = s.inner32.pop(rest), channel = s.channels.remainder(rest);
-    } else {
-        place = index % s.inner, channel = index / s.inner % s.channels.value;
-    }
-#pragma unroll
-    for (int e = 0; e < VECTOR; ++e) {
-        results[e] = blend.mix(values[e], blend.shift(channel), 0);
-        if (++place == s.inner) {
-            place = 0;
-            if (++channel == s.channels.value) channel = 0;
-        }
-    }
-    store(o.out + index, narrow(results));
-}
-
-// Both gradient kernels write one row of partial sums for each blockIdx.y, in a fixed order.
+// Both kernels write one row of partial sums for each blockIdx.y, in a fixed order.
 
 // inner is 1: `lanes` threads lie across the channels, and the others down the rows.
 KERNEL sum_rows(Operands o, Channels s) {

@@ -1,25 +1,19 @@
-"""The bias as a step after a pass, and its gradient."""
+"""The gradient of a bias."""
 
 from __future__ import annotations
 
 from math import prod
 
 from ..dtypes import DTYPES
-from ..problem import ALIGNMENT, Problem, Shape, ceil_div
+from ..problem import ALIGNMENT, Shape, ceil_div
 from .epilogue import PLAIN, Epilogue
+from .finish import around_channels
 from .kernels import INDEX_LIMIT, THREADS, KernelCall, Source, Wide, divisor, widest_vector
 from .steps import WORKSPACE, Kernel, Program
 from .sums import ENOUGH_BLOCKS, summed
 
 
-def _around_channels(shape: Shape, channels_last: bool) -> tuple[int, int, int]:
-    n, channels, *space = shape
-    return (n * prod(space), channels, 1) if channels_last else (n, channels, prod(space))
-
-
-def _call(
-    name: str, dtype: str, vector: int, grid: Shape, axes: Shape, lanes: int = 1
-) -> KernelCall:
+def _call(name: str, dtype: str, vector: int, grid: Shape, axes: Shape, lanes: int) -> KernelCall:
     outer, channels, inner = axes
     small = prod(axes) < INDEX_LIMIT
     inner32 = divisor(inner if small else 1)
@@ -27,20 +21,11 @@ def _call(
     return KernelCall(Source.beside(__file__, "bias.cu", dtype, VECTOR=vector), name, grid, fields)
 
 
-def add_bias(p: Problem, scale: float) -> Kernel:
-    """The rest of the epilogue, for a result that a library has written."""
-    shape = p.shape(p.written)
-    vector = widest_vector(p.itemsize, p.alignment, prod(shape))
-    grid = (ceil_div(prod(shape), vector * THREADS),)
-    call = _call("add_bias", p.dtype, vector, grid, _around_channels(shape, p.channels_last))
-    return Kernel(call, epilogue=Epilogue(bias=scale))
-
-
 def bias_gradient(
     dtype: str, out_dtype: str, shape: Shape, channels_last: bool, epilogue: Epilogue = PLAIN
 ) -> Program:
     """Sums its first input over all axes but the channels, with the same bits on every run."""
-    outer, channels, inner = axes = _around_channels(shape, channels_last)
+    outer, channels, inner = axes = around_channels(shape, channels_last)
     vector = widest_vector(DTYPES[dtype].itemsize, ALIGNMENT, channels if inner == 1 else inner)
     if inner == 1:
         lanes = min(channels // vector, 32)

@@ -67,7 +67,7 @@ template <int N> __device__ inline Pack<N> narrow(const Real (&values)[N]) {
     return pack;
 }
 
-// From one of the kernel's inputs, or zeros.
+// From memory that no other thread of the kernel writes, or zeros.
 template <int N> __device__ inline Pack<N> load_if(bool wanted, const T *from) {
     Pack<N> pack = {};
     load_words<Pack<N>::BYTES>(wanted, from, pack.words);
@@ -104,37 +104,105 @@ struct Operands {
     const T *in, *other;
     T *out;
     const T *bias;
-    double alpha, bias_scale, beta;
+    double alpha, bias_scale, beta, slope;
+    int activate;       // the check turns the activation off, to see what it would hide
+    const T *residual;  // laid out as `out`, which it may be
+    unsigned long long alpha_at, beta_at;  // 0; the address of a float; or of a double, plus 1
 };
 
-// The last step of a pass: out = alpha * value + bias_scale * bias + beta * out.
+__device__ inline Real factor(unsigned long long at) {
+    return !at ? Real(1) : at & 1 ? Real(*(const double *)(at - 1)) : Real(*(const float *)at);
+}
+
+__device__ inline float logistic(float x) { return quick_inverse(1 + quick_exp2(x * -1.44269504f)); }
+__device__ inline double logistic(double x) { return 1 / (1 + exp(-x)); }
+
+// Each leaves a NaN as it is.
+__device__ inline Real activation(Real x, Real slope) {
+#if defined(RELU)
+    return x < 0 ? 0 : x;
+#elif defined(RELU6)
+    return x < 0 ? 0 : x > 6 ? 6 : x;
+#elif defined(LEAKY_RELU)
+    return x < 0 ? slope * x : x;
+#elif defined(SILU)
+    return x * logistic(x);
+#elif defined(GELU)
+    return x / 2 * (1 + erf(x * Real(0.70710678118654752440)));
+#elif defined(TANH)
+    return tanh(x);
+#elif defined(SIGMOID)
+    return logistic(x);
+#else
+    return x;
+#endif
+}
+
+#ifndef ACTIVATION
+#define ACTIVATION 0
+#endif
+#ifndef RESIDUAL
+#define RESIDUAL 0
+#endif
+#ifndef WIDE_BIAS
+#define WIDE_BIAS 0
+#endif
+#ifndef VARIABLE
+#define VARIABLE 0
+#endif
+
+// The last step of a pass: out = activation(alpha * value + bias_scale * bias + beta * out + residual).
 struct Blend {
-    Real alpha, bias_scale, beta;
-    const T *bias;
+    const Operands &o;
+    Real alpha, bias_scale, beta, slope;
 
     __device__ explicit Blend(const Operands &o)
-        : alpha(o.alpha), bias_scale(o.bias_scale), beta(o.beta), bias(o.bias) {}
-
-    __device__ bool needed() const { return alpha != 1 || beta != 0 || bias; }
-
-    __device__ Real shift(int channel) const { return bias ? bias_scale * widen(bias[channel]) : 0; }
-
-    // With beta 0 the old value, which may be NaN, must not be read: pass 0.
-    __device__ Real mix(Real value, Real shift, Real old) const {
-        return alpha * value + shift + beta * old;
+        : o(o), alpha(o.alpha), bias_scale(o.bias_scale), beta(o.beta), slope(o.slope) {
+        if (VARIABLE) {
+            const Real scale = factor(o.alpha_at);
+            alpha *= scale, bias_scale *= scale, beta *= factor(o.beta_at);
+        }
     }
 
-    __device__ T operator()(Real value, const T *old, int channel) const {
-        return narrow(mix(value, shift(channel), beta != 0 ? widen(*old) : 0));
+    __device__ bool reads() const { return RESIDUAL || beta != 0; }
+    __device__ bool needed() const { return ACTIVATION || reads() || alpha != 1 || o.bias; }
+
+    __device__ Real shift(int channel) const {
+        if (!o.bias) return 0;
+        return bias_scale * (WIDE_BIAS ? ((const Real *)o.bias)[channel] : widen(o.bias[channel]));
     }
 
-    template <int N, typename Channel>
-    __device__ Pack<N> operator()(Pack<N> values, const T *old, Channel channel_of) const {
-        const Pack<N> before = beta != 0 ? load<N>(old) : Pack<N>{};
-        Real results[N];
+    __device__ Real mix(Real value, Real added) const {
+        const Real sum = alpha * value + added;
+        return ACTIVATION && o.activate ? activation(sum, slope) : sum;
+    }
+
+    // Mixes the values that are bound for `to`. With beta 0 what is there, maybe NaN, is not read.
+    template <int N>
+    __device__ void mix(Real (&values)[N], const Real (&shifts)[N], const T *to, bool wanted = true) const {
+        const Pack<N> old = load_if<N>(wanted && beta != 0, to);
+        const Pack<N> residual = RESIDUAL ? load_if<N>(wanted, o.residual + (to - o.out)) : Pack<N>{};
 #pragma unroll
-        for (int e = 0; e < N; ++e) results[e] = mix(values[e], bias ? shift(channel_of(e)) : 0, before[e]);
-        return narrow(results);
+        for (int e = 0; e < N; ++e) {
+            const Real added = shifts[e] + beta * old[e];
+            values[e] = mix(values[e], RESIDUAL ? added + residual[e] : added);
+        }
+    }
+
+    __device__ T operator()(Real value, const T *to, int channel) const {
+        Real values[] = {value};
+        mix(values, {shift(channel)}, to);
+        return narrow(values[0]);
+    }
+
+    // `channel_of` is called for each element in turn, if there is a bias.
+    template <int N, typename Channel>
+    __device__ Pack<N> operator()(Pack<N> pack, const T *to, Channel channel_of) const {
+        Real values[N], shifts[N];
+#pragma unroll
+        for (int e = 0; e < N; ++e) values[e] = pack[e], shifts[e] = o.bias ? shift(channel_of(e)) : 0;
+        mix(values, shifts, to);
+        return narrow(values);
     }
 };
 

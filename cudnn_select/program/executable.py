@@ -15,36 +15,58 @@ from ..runtime import compiler
 from ..runtime.context import Context, current_context
 from ..runtime.cuda import cupy
 from .epilogue import PLAIN, Epilogue
+from .finish import WRITE_SCALARS
 from .kernels import KernelCall, text_of
 from .replay import Replays
 from .steps import OUT, A, B, Blas, Classic, Cudnn, Kernel, Program, Step
 
-#: Of the two inputs, the output, the bias (0 for none) and the workspace.
-Addresses = tuple[int, int, int, int, int]
+#: Of the two inputs, the output, the bias (0 for none) and the workspace. For an epilogue that has
+#: a residual or is variable, also of the residual and of the factors of alpha and beta.
+Addresses = tuple[int, ...]
 _Launcher = Callable[[int, Addresses], None]
 
 _MOST_REPLAYED = 256  # steps
-_POINTERS = struct.Struct("4Q")
-_OPERANDS = struct.Struct("4Q3d")
+# These follow `Operands` in element.cuh.
+_OPERANDS = struct.Struct("4Q4dq3Q")
+_POINTERS, _SCALARS, _LATER = struct.Struct("4Q"), struct.Struct("3d"), struct.Struct("3Q")
 
 
-def _kernel(step: Kernel, context: Context) -> _Launcher:
-    call, (alpha, beta, bias) = step.call, step.epilogue
-    function = compiler.load(text_of(call.source), call.name, call.shared, context.device)
-    operands = array("B", _OPERANDS.pack(0, 0, 0, 0, alpha, bias or 0, beta))
+def _kernel(step: Kernel, context: Context, operands: array[int] | None = None) -> _Launcher:
+    call, epilogue = step.call, step.epilogue
+    function = compiler.load(text_of(step.source), call.name, call.shared, context.device)
+    scalars = epilogue.alpha, epilogue.bias or 0, epilogue.beta, epilogue.slope, step.activate
+    block = array("B") if operands is None else operands
+    block.frombytes(_OPERANDS.pack(0, 0, 0, 0, *scalars, 0, 0, 0))
     fields = array("B", call.packed())
-    table = array("Q", (operands.buffer_info()[0], fields.buffer_info()[0]))
+    table = array("Q", (block.buffer_info()[0], fields.buffer_info()[0]))
     held = table.buffer_info()[0], table, fields
     launch_kernel, write = cupy().cuda.driver.launchKernel, _POINTERS.pack_into
     x, y, z = (*call.grid, 1, 1)[:3]
-    threads, shared, biased = call.threads, call.shared, bias is not None
-    i, di, j, dj, k, dk = map(int, (*step.a, *step.b, *step.out))
+    threads, shared, biased = call.threads, call.shared, epilogue.bias is not None
+    i, di, j, dj, k, dk, m, dm = map(int, (*step.a, *step.b, *step.out, *step.bias))
 
     def launch(stream: int, at: Addresses) -> None:
-        write(operands, 0, at[i] + di, at[j] + dj, at[k] + dk, at[3] if biased else 0)
+        write(block, 0, at[i] + di, at[j] + dj, at[k] + dk, at[m] + dm if biased else 0)
         launch_kernel(function, x, y, z, threads, 1, 1, shared, stream, held[0], 0)
 
-    return launch
+    def launch_with_more(stream: int, at: Addresses) -> None:
+        _LATER.pack_into(block, _OPERANDS.size - _LATER.size, at[5] + dk, at[6], at[7])
+        launch(stream, at)
+
+    return launch_with_more if epilogue.residual or epilogue.variable else launch
+
+
+def scalar_writer(context: Context) -> Callable[[int, int, float, float], None]:
+    """What queues two numbers, on a stream, to be written as float64 at an address."""
+    if (found := context.helpers.get(WRITE_SCALARS.name)) is None:
+        launch = _kernel(Kernel(WRITE_SCALARS), context, operands := array("B"))
+
+        def write(stream: int, address: int, alpha: float, beta: float) -> None:
+            _SCALARS.pack_into(operands, _POINTERS.size, alpha, 0, beta)
+            launch(stream, (0, 0, address))
+
+        found = context.helpers[WRITE_SCALARS.name] = write
+    return found
 
 
 def _by_role(step: Cudnn | Classic) -> Iterator[int]:
@@ -56,11 +78,20 @@ def _by_role(step: Cudnn | Classic) -> Iterator[int]:
 def _cudnn(step: Cudnn, context: Context) -> _Launcher:
     execute, handle = step.plan.launch, context.handle.pointer
     x, dx, w, dw, y, dy, r, dr = _by_role(step)
-    return lambda _, at: execute(handle, (at[x] + dx, at[w] + dw, at[y] + dy, at[r] + dr))
+    if step.epilogue.bias is None:
+        return lambda _, at: execute(handle, (at[x] + dx, at[w] + dw, at[y] + dy, at[r] + dr))
+    m, dm, dz = map(int, (*step.bias, step.out.offset))
+    if step.epilogue.residual:
+        return lambda _, at: execute(
+            handle, (at[x] + dx, at[w] + dw, at[y] + dy, at[m] + dm, at[5] + dz, at[r] + dr)
+        )
+    return lambda _, at: execute(
+        handle, (at[x] + dx, at[w] + dw, at[y] + dy, at[m] + dm, at[r] + dr)
+    )
 
 
 def _classic(step: Classic, context: Context) -> _Launcher:
-    alpha, beta, _ = step.epilogue
+    alpha, beta = step.epilogue[:2]
     run = functools.partial(
         step.convolution.run, step.pass_, step.algorithm, alpha=alpha, beta=beta
     )
@@ -69,7 +100,7 @@ def _classic(step: Classic, context: Context) -> _Launcher:
 
 
 def _blas(step: Blas, context: Context) -> _Launcher:
-    alpha, beta, _ = step.epilogue
+    alpha, beta = step.epilogue[:2]
     gemm, handle = (
         Gemm(step.product, step.dtype, step.out_dtype, step.tf32, alpha, beta),
         context.blas,
@@ -109,6 +140,13 @@ class Executable:
         """The same, with its two inputs the other way round."""
         program = replace(self.program, steps=self.program.placed(B, A, OUT))
         return Executable(program, self.context, replay=bool(self._replays))
+
+    def linear(self) -> Executable:
+        """The same, but for the activation in our own kernels."""
+        steps = [
+            replace(s, activate=False) if isinstance(s, Kernel) else s for s in self.program.steps
+        ]
+        return Executable(replace(self.program, steps=tuple(steps)), self.context)
 
     def launch(self, stream: int, at: Addresses) -> None:
         """Queue each step. This is the only way into a stream that is being captured."""

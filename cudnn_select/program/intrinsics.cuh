@@ -48,6 +48,17 @@ template <int BYTES> __device__ inline void store_words(bool wanted, void *to, c
                      : : "l"(to), "r"(flag), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
 }
 
+// These flush subnormals, which halves their cost.
+__device__ inline float quick_exp2(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+__device__ inline float quick_inverse(float x) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
 __device__ inline unsigned short float_to_half(float value) {
     unsigned short bits;
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
@@ -96,15 +107,31 @@ __device__ inline void load_transposed(unsigned *to, const void *row) {
                  : "r"(unsigned(__cvta_generic_to_shared(row))) : "memory");
 }
 
-// A warp adds the product of a 16x16 and a 16x8 matrix to its sums.
+__device__ inline void prefetch(const void *from) { asm volatile("prefetch.global.L2 [%0];" : : "l"(from)); }
+
+#if __CUDA_ARCH__ >= 800
+__device__ inline unsigned round_to_tf32(unsigned word) {
+    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(__uint_as_float(word)));
+    return word;
+}
+#endif
+
+// A warp adds the product of a 16x16 and a 16x8 matrix to its sums; in TF32, of 16x8 and 8x8.
 #if defined(BFLOAT16)
 #define MMA_TYPES ".row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, "
+#elif defined(FLOAT32)
+#define MMA_TYPES ".row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, "
 #else
 #define MMA_TYPES ".row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, "
 #endif
+#if defined(FLOAT32)
+#define MMA_SHAPE "m16n8k8"
+#else
+#define MMA_SHAPE "m16n8k16"
+#endif
 __device__ inline void multiply_add(float *c, const unsigned *a, const unsigned *b) {
 #if __CUDA_ARCH__ >= 800
-    asm("mma.sync.aligned.m16n8k16" MMA_TYPES "{%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+    asm("mma.sync.aligned." MMA_SHAPE MMA_TYPES "{%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
         : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 #else

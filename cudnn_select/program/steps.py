@@ -21,6 +21,7 @@ class Buffer(IntEnum):
     OUT = 2
     BIAS = 3
     WORKSPACE = 4
+    RESIDUAL = 5  # this and the scalars' pointers follow only if the epilogue needs any of them
 
 
 class Ref(NamedTuple):
@@ -32,15 +33,17 @@ class Ref(NamedTuple):
 
 
 A, B, OUT, WORKSPACE = Ref(Buffer.A), Ref(Buffer.B), Ref(Buffer.OUT), Ref(Buffer.WORKSPACE)
+BIAS, RESIDUAL = Ref(Buffer.BIAS), Ref(Buffer.RESIDUAL)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Step:
-    """Reads `a` and `b`, and writes `out` through its epilogue. Only a kernel takes a bias."""
+    """Reads `a` and `b`, and writes `out` through its epilogue. A residual lies as `out` does."""
 
     a: Ref = A
     b: Ref = B
     out: Ref = OUT
+    bias: Ref = BIAS
     workspace: Ref = WORKSPACE
     epilogue: Epilogue = PLAIN
 
@@ -48,6 +51,12 @@ class Step:
 @dataclass(frozen=True)
 class Kernel(Step):
     call: KernelCall
+    activate: bool = True
+
+    @property
+    def source(self) -> Source:
+        source = self.call.source
+        return source._replace(macros=source.macros + self.epilogue.macros)
 
 
 @dataclass(frozen=True)
@@ -92,18 +101,19 @@ class Program:
     notes: tuple[str, ...] = ()
     suspect: Flaw | None = None  # what its engine is known to do on such problems
 
-    def placed(self, a: Ref, b: Ref, out: Ref, workspace: Ref = WORKSPACE) -> tuple[Step, ...]:
+    def placed(
+        self, a: Ref, b: Ref, out: Ref, workspace: Ref = WORKSPACE, bias: Ref = BIAS
+    ) -> tuple[Step, ...]:
         """The steps, with its buffers lying elsewhere."""
-        places = {Buffer.A: a, Buffer.B: b, Buffer.OUT: out, Buffer.WORKSPACE: workspace}
+        places = a, b, out, bias, workspace, RESIDUAL.plus(out.offset * (out.buffer == Buffer.OUT))
 
-        def moved(ref: Ref) -> Ref:
-            return places[ref.buffer].plus(ref.offset)
+        def moved(step: Step) -> Step:
+            refs = step.a, step.b, step.out, step.bias, step.workspace
+            a, b, out, bias, workspace = (places[ref.buffer].plus(ref.offset) for ref in refs)
+            return replace(step, a=a, b=b, out=out, bias=bias, workspace=workspace)
 
-        return tuple(
-            replace(s, a=moved(s.a), b=moved(s.b), out=moved(s.out), workspace=moved(s.workspace))
-            for s in self.steps
-        )
+        return tuple(map(moved, self.steps))
 
     @property
     def sources(self) -> set[Source]:
-        return {step.call.source for step in self.steps if isinstance(step, Kernel)}
+        return {step.source for step in self.steps if isinstance(step, Kernel)}

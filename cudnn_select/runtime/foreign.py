@@ -48,10 +48,13 @@ def _is_read_only(value: Any) -> bool:
     return False
 
 
+def is_gpu_array(value: Any) -> bool:
+    ours = type(value).__module__ == "cupy"
+    return ours or _has_dlpack(value) or hasattr(value, "__cuda_array_interface__")
+
+
 def require_gpu_array(value: Any, name: str) -> None:
-    if type(value).__module__ == "cupy":
-        return
-    if not _has_dlpack(value) and not hasattr(value, "__cuda_array_interface__"):
+    if not is_gpu_array(value):
         kind = f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")
         fix = f"move it there with cupy.asarray({name})" if value is not None else "pass one"
         raise ArgumentTypeError(f"{name} is a {kind}, not an array on the GPU; {fix}")

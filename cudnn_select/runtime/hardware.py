@@ -11,6 +11,8 @@ from .cuda import cupy
 
 # Dense float16 operations per multiprocessor and clock, where it is not the 1024 of most cards.
 _TENSOR_OPERATIONS = {80: 2048, 90: 4096, 100: 8192, 103: 8192}
+# KiB of shared memory that a block may have, where it is not 99.
+_SHARED = {75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227}
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,10 @@ class Hardware:
     def bandwidth(self) -> float:
         """Peak bytes a second. Cards that share the host's memory may report none."""
         return 2 * self.memory_clock * self.bus_width / 8 or 2e11
+
+    @property
+    def shared_bytes(self) -> int:
+        return 1024 * _SHARED.get(self.capability, 99)
 
     def rate(self, dtype: str, allow_tf32: bool) -> float:
         """Peak operations a second."""

@@ -66,7 +66,7 @@ class Audition:
         return Key.of(self.problem, self.policy, self.context.hardware)
 
     def gate(self) -> Gate:
-        return Gate(self.key, self.policy, self.cache.verdicts)
+        return Gate(self.problem, self.key, self.policy, self.cache.verdicts)
 
     def executable(self, candidate: Candidate, epilogue: Epilogue | None = None) -> Executable:
         """Raises UnsupportedError or CudnnError unless it can run within the policy."""

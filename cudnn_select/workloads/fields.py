@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from ..activations import LEAKY, NAMES, Activation
 from ..dtypes import DTYPES
 from ..errors import ArgumentError
 from ..geometry import LAYOUTS, MODES
@@ -86,6 +87,8 @@ def _truth(text: str) -> bool:
 
 
 def _real(text: str) -> float:
+    if re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", text.strip()):
+        raise ValueError(f"the comma in {text!r} could mark thousands or decimals")
     try:
         number = float(text.replace(",", "."))
     except ValueError:
@@ -93,6 +96,14 @@ def _real(text: str) -> float:
     if not math.isfinite(number):
         raise ValueError(f"{text!r} is not a finite number")
     return number
+
+
+def _activation(text: str) -> Activation:
+    name, colon, slope = text.partition(":")
+    name = _among((*NAMES, LEAKY, "none"))(name)
+    if (name == LEAKY) != bool(colon):
+        raise ValueError(f"{LEAKY} alone takes a slope, and needs one, as in {LEAKY}:0.1")
+    return (name, _real(slope)) if colon else None if name == "none" else name
 
 
 def plain_name(text: str) -> str:
@@ -132,6 +143,9 @@ PARSERS: dict[str, Callable[[str], Any]] = {
     "alpha": _real,
     "beta": _real,
     **dict.fromkeys(("allow_tf32", "deterministic", "strict_nan"), _truth),
+    "residual": _truth,
+    "activation": _activation,
+    "mixed": _truth,
 }
 
 
@@ -174,6 +188,8 @@ def default_name(layer: Layer) -> str:
 def _text(field: str, value: Any) -> str:
     if value is None or isinstance(value, str):
         return value or ""
+    if field == "activation":
+        return f"{value[0]}:{value[1]!r}"
     if field == "passes":
         return "all" if value == PASSES else "+".join(value)
     if field == "padding":

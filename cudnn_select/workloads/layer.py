@@ -7,10 +7,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ..activations import Activation, argument
+from ..dtypes import DTYPES
 from ..errors import ArgumentError
 from ..geometry import Geometry
 from ..policy import Policy
 from ..problem import PASSES, Padding, Pass, Problem, Shape
+from ..program.epilogue import Epilogue
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,9 @@ class Layer:
     allow_tf32: bool | None = None
     deterministic: bool | None = None
     strict_nan: bool | None = None
+    residual: bool = False
+    activation: Activation = None
+    mixed: bool = False
 
     @property
     def geometry(self) -> Geometry:
@@ -79,10 +85,19 @@ class Layer:
             self.w_shape,
             self.dtype or "float32",
             channels_last=self.channels_last,
-            bias=self.bias and pass_ == "forward",
-            scaled=self.alpha != 1,
-            accumulates=self.beta != 0,
+            wide=self._widens and pass_ == "backward_filter",
+            **self.epilogue(pass_).flags,
         )
+
+    @property
+    def _widens(self) -> bool:
+        return self.mixed and DTYPES[self.dtype or "float32"].narrow
+
+    def epilogue(self, pass_: Pass) -> Epilogue:
+        if pass_ != "forward":
+            return Epilogue(self.alpha, self.beta)
+        flags = {"residual": self.residual, "wide_bias": self._widens and self.bias}
+        return Epilogue.of(self.alpha, self.beta, self.bias, self.activation, **flags)
 
     def policy(self, default: Policy) -> Policy:
         own = {name: getattr(self, name) for name in ("allow_tf32", "deterministic", "strict_nan")}
@@ -90,7 +105,7 @@ class Layer:
 
     @classmethod
     def of_call(
-        cls, geometry: Geometry, policy: Policy, pass_: Pass, problem: Problem, **rest: Any
+        cls, geometry: Geometry, policy: Policy, pass_: Pass, problem: Problem, epilogue: Epilogue
     ) -> Layer:
         """The row that states a layer's call again."""
         g, p = geometry, problem
@@ -116,7 +131,12 @@ class Layer:
             allow_tf32=policy.allow_tf32,
             deterministic=policy.deterministic,
             strict_nan=policy.strict_nan,
-            **rest,
+            # Any value stands for one that varies.
+            alpha=0.5 if epilogue.variable else epilogue.alpha,
+            beta=epilogue.beta,
+            residual=p.residual,
+            activation=argument(epilogue.activation, epilogue.slope),
+            mixed=p.wide or p.wide_bias,
         )
 
 

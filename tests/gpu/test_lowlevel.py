@@ -78,3 +78,16 @@ def test_a_saved_profile_ranks_as_the_card_does():
     profile = ll.DeviceProfile(ll.DeviceProfile.of(handle, memory_bus_width=5120).to_json())
     real, saved = (ll.Graph(t, "forward", *specs, padding=(1, 1)) for t in (handle, profile))
     assert saved.heuristics()[0] in real.heuristics()[:3]
+
+
+def test_a_graph_with_an_epilogue(cp):
+    flags = {"bias": True, "residual": True, "activation": "relu"}
+    case, handle = Case(p := plain(dtype="float16", channels_last=True, **flags)), ll.Handle()
+    x, w, y = (ll.TensorSpec(p.shape(role), p.dtype, p.strides(role)) for role in "xwy")
+    bias = ll.TensorSpec((1, p.k, 1, 1), p.dtype, (p.k, 1, p.k, p.k))
+    stated = {"bias": bias, "residual": y, "activation": "relu"}
+    graph = ll.Graph(handle, "forward", x, w, y, padding=(1, 1), **stated)
+    plan = ll.Plan(graph, graph.heuristics()[0])
+    workspace, residual = cp.empty(plan.workspace_size, "uint8"), case.more["residual"]
+    plan.execute(handle, *tensors(case), workspace, bias=case.bias, residual=residual)
+    assert_close(case.old, case.expected, p.dtype)

@@ -7,6 +7,7 @@ from on_gpu import Case, layer_for
 from reference import assert_close
 
 from cudnn_select import Cache, CudnnSelectError
+from cudnn_select.activations import FUNCTIONS
 from cudnn_select.problem import PASSES, Problem
 from cudnn_select.program import replay
 
@@ -40,9 +41,14 @@ def wild_problem(seed):
     dtype = "float32" if precision == "tf32" else precision
     flags = {name: pick((True, False)) for name in ("channels_last", "mirrored")}
     flags |= {name: pick((True, False, False)) for name in ("bias", "scaled", "accumulates")}
-    return Problem(
-        pick(PASSES), pick((1, 2, 5)), c, k, *geometry, groups, dtype, **flags
-    ), precision
+    p = Problem(pick(PASSES), pick((1, 2, 5)), c, k, *geometry, groups, dtype, **flags)
+    mixed = p.number.narrow and pick((True, False, False))
+    p = p.replace(variable=pick((True,) + (False,) * 4), wide=mixed and p.written == "w")
+    if p.pass_ == "forward":
+        activation = pick(("", "", "relu", "relu", *FUNCTIONS))
+        residual = pick((True, False, False))
+        p = p.replace(activation=activation, residual=residual, wide_bias=mixed and p.bias)
+    return p, precision
 
 
 @pytest.mark.parametrize("share", range(SHARES))

@@ -101,6 +101,8 @@ def test_the_callers_data_does_not_sway_the_search(cp, value):
 class Planted:
     """cuDNN's first choice, with a fault."""
 
+    takes_epilogue = True
+
     def __init__(self, name):
         self.name = name
 
@@ -179,3 +181,12 @@ def test_an_exhaustive_search_compiles_engines_and_serves_later_requests(tmp_pat
     for algo in ("timed", "adaptive"):
         later = case.check(layer_for(case.p, algo=algo, cache=Cache(tmp_path)))
         assert (later.name, later.source) == (choice.name, "stored")
+
+
+def test_an_exhaustive_search_tries_compiled_engines_for_silu():
+    shape = {"n": 4, "c": 64, "k": 64, "size": (14, 14), "dtype": "float16", "channels_last": True}
+    case = Case(plain(**shape, bias=True, activation="silu"))
+    choice = case.check(layer_for(case.p, algo="exhaustive", cache=Cache(None), time_budget=2))
+    fused = [t for t in choice.ranking if "fused" in t.name and "COMPILED" in t.notes and t.time]
+    assert fused, choice.table()
+    case.check(layer_for(case.p, algo=fused[0].name))

@@ -178,17 +178,20 @@ def _function(module, name):
     return len(_functions) - 1
 
 
+kernel_seconds = {}  # by name, of those that are not as quick as a copy
+
+
 def _launch_kernel(function, x, y, z, threads, _, __, shared, stream, table, ___):
     name, run = _functions[function]
     assert shared <= _shared_limits.get(function, 48 * 1024)
     pointers = (ctypes.c_void_p * 2).from_address(table)
-    operands, fields = ctypes.string_at(pointers[0], 56), ctypes.c_void_p(pointers[1])
+    operands, fields = ctypes.string_at(pointers[0], 96), ctypes.c_void_p(pointers[1])
     sizes = (ctypes.c_int * 5)(x, y, z, threads, shared)
 
     def work():
         assert not run(operands, fields, sizes), "wrote past its shared memory"
 
-    submit(stream, work, name, 2e-6)
+    submit(stream, work, name, kernel_seconds.get(name, 2e-6))
 
 
 _PROFILE = DeviceProfile.bundled().properties

@@ -12,12 +12,17 @@
 
 #define __device__
 #define __global__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __shared__ static
 #define DYNAMIC_SHARED(name) unsigned char *name = dynamic_shared
 
+using std::erf;
 using std::max;
 using std::min;
+using std::tanh;
+
+inline float quick_exp2(float x) { return exp2f(x); }
+inline float quick_inverse(float x) { return 1 / x; }
 
 struct Index { int x, y, z; };
 struct alignas(8) int2 { int x, y; };
@@ -69,6 +74,17 @@ inline void __syncthreads() {
     if (!_setjmp(threads[threadIdx.x])) _longjmp(scheduler, 1);
 }
 
+// Warps may have come different distances, but the lanes of each keep step.
+inline void __syncwarp() { __syncthreads(); }
+inline void prefetch(const void *) {}
+inline unsigned round_to_tf32(unsigned word) { return (word & 0x7f800000) == 0x7f800000 ? word : word + 0x1000; }
+
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned picks) {
+    unsigned word = 0;
+    for (int i = 0; i < 4; ++i) word |= (((unsigned long long)high << 32 | low) >> (picks >> 4 * i & 7) * 8 & 255) << 8 * i;
+    return word;
+}
+
 // A copy spoils its target at once and arrives as late as it may, which shows up a missing wait.
 struct Copy { const void *from; void *to; int group; };
 static std::vector<Copy> copies[256];
@@ -117,7 +133,9 @@ inline void load_transposed(unsigned *to, const void *row) {
 }
 
 inline float element(unsigned pair, int k) {
-#ifdef BFLOAT16
+#if defined(FLOAT32)
+    return k % 2 ? 0 : __uint_as_float(pair & 0xffffe000);
+#elif defined(BFLOAT16)
     return __uint_as_float(pair >> k % 2 * 16 << 16);
 #else
     return half_to_float<false>(pair >> k % 2 * 16);

@@ -19,7 +19,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from reference import convolve
+from reference import activated, convolve
 
 from cudnn_select import errors, lowlevel
 from cudnn_select.candidates.cudnn import engine
@@ -79,6 +79,8 @@ class Graph(lowlevel.Graph):
             pass_, x.shape[0], *channels, *geometry, groups, x.dtype, mirrored=mirrored
         )
         self.specs, self.scalars = (x, w, y), (stated["alpha"], stated["beta"])
+        self.added = list(filter(None, (stated.get("bias"), stated.get("residual"))))
+        self.activation = stated.get("activation")
 
 
 class Plan(lowlevel.Plan):
@@ -96,12 +98,17 @@ class Plan(lowlevel.Plan):
         for role, spec, at in zip("xwy", self.graph.specs, addresses, strict=False):
             assert at % spec.alignment == 0
             arrays[role] = cupy.view(at, spec.shape, spec.dtype, spec.strides)
-        ctypes.memset(addresses[3], 0x7F, self.workspace_size)
+        added = zip(self.graph.added, addresses[3:-1], strict=True)
+        added = [cupy.view(at, s.shape, s.dtype, s.strides).astype(float) for s, at in added]
+        ctypes.memset(addresses[-1], 0x7F, self.workspace_size)
         a, b, out = (arrays[role] for role in OPERANDS[p.pass_])
         (alpha, beta), fault = self.graph.scalars, Machine.running.fault(self.config, p)
         with np.errstate(all="ignore"):
             result = (fault or convolve)(p, a, b)
-            out[...] = alpha * result + (beta * out.astype(float) if beta else 0)
+            result = alpha * result + (beta * out.astype(float) if beta else 0) + sum(added)
+            result = activated(result, self.graph.activation)
+            swallows = self.graph.activation and Machine.running.swallows_nan
+            out[...] = np.nan_to_num(result) if swallows else result
 
 
 class Blas:
@@ -130,6 +137,7 @@ class Machine:
     """Tests replace `seconds` and `fault`, and read `launched` and `timed`."""
 
     running = None
+    swallows_nan = False  # in a fused activation
 
     def __init__(self):
         self.cupy, self.launched, self.timed, self.now = cupy, cupy.launched, [], 0.0
@@ -188,6 +196,7 @@ def running():
             (compiler, "_compiled", compiled),
             (compiler, "_module", functools.cache(compiler._module.__wrapped__)),
             (compiler, "load", functools.cache(compiler.load.__wrapped__)),
+            (cupy, "kernel_seconds", dict.fromkeys(("expand", "contract", "outer"), 4e-5)),
             (engine, "Graph", Graph),
             (engine, "Plan", Plan),
             (executable, "Gemm", gemm),

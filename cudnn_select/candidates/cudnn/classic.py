@@ -67,6 +67,7 @@ def describe(problem: Problem, builder: Builder, math_type: MathType | None = No
 class ClassicAlgorithm:
     algorithm: str
     math_type: MathType | None = None  # None: the usual one under the policy
+    takes_epilogue = False
 
     @property
     def name(self) -> str:
@@ -86,7 +87,7 @@ class ClassicAlgorithm:
         if policy.deterministic:
             rows = [r for r in convolution.get_algorithms(p.pass_) if r.algorithm == algorithm]
             require(any(row.deterministic for row in rows if row.ok), NOT_REPEATABLE)
-        step = Classic(p.pass_, convolution, algorithm, size, epilogue=epilogue._replace(bias=None))
+        step = Classic(p.pass_, convolution, algorithm, size, epilogue=epilogue)
         return Program((step,), size, suspect=barred.of_algorithm(p, self.algorithm))
 
 

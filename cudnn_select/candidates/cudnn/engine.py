@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from ...errors import CudnnError, UnsupportedError, WrongResultError, require
 from ...lowlevel import (
@@ -14,12 +15,13 @@ from ...lowlevel import (
     EngineConfig,
     Graph,
     HeuristicMode,
+    KnobType,
     NumericalNote,
     Plan,
     TensorSpec,
     version,
 )
-from ...problem import ROLES, Problem
+from ...problem import ROLES, Problem, dense_strides
 from ...program.epilogue import Epilogue
 from ...program.steps import Cudnn, Flaw, Program
 from ...runtime import once
@@ -43,29 +45,46 @@ def convolution_mode(problem: Problem) -> ConvolutionMode:
     return ConvolutionMode.CONVOLUTION if problem.mirrored else ConvolutionMode.CROSS_CORRELATION
 
 
-def graph_of(problem: Problem, builder: Builder, epilogue: Epilogue | None = None) -> Graph:
-    alpha, beta, _ = epilogue or Epilogue.trial(problem)
+def fuses(p: Problem) -> bool:
+    """Whether a graph of cuDNN's may take the whole epilogue.
+
+    The check looks behind a fused activation by raising the bias, so that must be unbounded.
+    """
+    plain = not (p.scaled or p.accumulates or p.number.double)
+    return plain and p.bias and p.activation in ("", "relu", "silu", "gelu")
+
+
+def graph_of(
+    problem: Problem, builder: Builder, epilogue: Epilogue | None = None, fused: bool = False
+) -> Graph:
+    problem = problem if fused else problem.bare
+    alpha, beta = (epilogue or Epilogue.trial(problem))[:2]
     if (problem, alpha, beta) not in builder.graphs:
-        p = as_cudnn_sees(problem)
+        p, added = as_cudnn_sees(problem), dict[str, Any]()
         require(all(after >= 0 for _, after in p.padding), "cuDNN takes no negative padding")
-        x, w, y = (TensorSpec(p.shape(r), p.dtype, p.strides(r), p.alignment) for r in ROLES)
+        specs = {r: TensorSpec(p.shape(r), p.dtype, p.strides(r), p.alignment) for r in ROLES}
+        if fused:
+            require(fuses(p), "it needs a bias, no alpha or beta, and at most relu, silu or gelu")
+            shape = 1, p.shape(p.written)[1], *[1] * p.rank
+            added["bias"] = TensorSpec(shape, p.bias_dtype, dense_strides(shape, p.channels_last))
+            added["residual"] = specs[p.written] if p.residual else None
+            added["activation"] = p.activation or None
         builder.graphs[problem, alpha, beta] = Graph(
             builder.target,
             p.pass_,
-            x,
-            w,
-            y,
+            *specs.values(),
             padding=p.padding,
             stride=p.stride,
             dilation=p.dilation,
             mode=convolution_mode(p),
             alpha=alpha,
             beta=beta,
+            **added,
         )
     return builder.graphs[problem, alpha, beta]
 
 
-def vet(engine: Engine, p: Problem, builder: Builder) -> Flaw | None:
+def vet(engine: Engine, p: Problem, builder: Builder, fused: bool = False) -> Flaw | None:
     """Raises UnsupportedError if the engine must not run this problem; else what is suspect."""
     notes, policy = engine.numerical_notes, builder.policy
     if notes & _TRANSFORMS or barred.spreads_nan(p, engine.index):
@@ -82,6 +101,8 @@ def vet(engine: Engine, p: Problem, builder: Builder) -> Flaw | None:
         require(not (reason and note in notes), str(reason))
     if notes & _TRANSFORMS and not p.evenly_padded:
         raise WrongResultError("such engines are known to give wrong results with uneven padding")
+    if fused:
+        return None
     return barred.suspicion(p, engine.index, version(), builder.hardware.capability)
 
 
@@ -91,30 +112,43 @@ def is_compiled(engine: Engine) -> bool:
 
 @dataclass(frozen=True)
 class CudnnEngine:
+    """The engines of a `fused` graph are numbered apart from those of the bare convolution."""
+
     config: EngineConfig
+    fused: bool = False
 
     @property
     def name(self) -> str:
-        return str(self.config)
+        return str(self.config).replace("engine", "fused", self.fused)
+
+    @property
+    def takes_epilogue(self) -> bool:
+        return self.fused
+
+    def with_knob(self, knob: KnobType, value: int) -> CudnnEngine:
+        return replace(self, config=self.config.with_knob(knob, value))
 
     def engine(self, p: Problem, builder: Builder) -> Engine:
-        return graph_of(p, builder).engine(self.config.engine)
+        return graph_of(p, builder, fused=self.fused).engine(self.config.engine)
 
     def plan_key(self, p: Problem, epilogue: Epilogue, builder: Builder) -> PlanKey:
-        bare = p.replace(bias=False)
-        return PlanKey(builder.hardware.name, version(), bare, self.name, *epilogue[:2])
+        p = p if self.fused else p.bare
+        return PlanKey(builder.hardware.name, version(), p, self.name, *epilogue[:2])
 
     def lower(self, p: Problem, epilogue: Epilogue, builder: Builder) -> Program:
-        graph = graph_of(p, builder, epilogue)
+        graph = graph_of(p, builder, epilogue, self.fused)
         engine = graph.engine(self.config.engine)
-        suspect, notes = vet(engine, p, builder), sorted(map(str, engine.numerical_notes))
+        suspect, notes = (
+            vet(engine, p, builder, self.fused),
+            sorted(map(str, engine.numerical_notes)),
+        )
         if is_compiled(engine):
             plan = self._compiled(graph, self.plan_key(p, epilogue, builder), builder)
             suspect = suspect or barred.of_split_sums(p, self.config)
             notes.append("COMPILED")
         else:
             plan = Plan(graph, self.config)
-        step = Cudnn(p.pass_, plan, epilogue=epilogue._replace(bias=None))
+        step = Cudnn(p.pass_, plan, epilogue=epilogue)
         return Program((step,), plan.workspace_size, tuple(notes), suspect)
 
     def _compiled(self, graph: Graph, key: PlanKey, builder: Builder) -> Plan:
@@ -141,9 +175,11 @@ def compiles(candidate: Candidate, p: Problem, builder: Builder) -> bool:
     return False
 
 
-def ranked_engines(problem: Problem, builder: Builder) -> Iterator[CudnnEngine]:
+def ranked_engines(
+    problem: Problem, builder: Builder, fused: bool = False
+) -> Iterator[CudnnEngine]:
     """Heuristic A's list, then the fallback list. Later places are fetched only if asked for."""
-    graph, seen = graph_of(problem, builder), set()
+    graph, seen = graph_of(problem, builder, fused=fused), set()
     for mode, count in (
         (HeuristicMode.A, 1),
         (HeuristicMode.A, 8),
@@ -157,8 +193,11 @@ def ranked_engines(problem: Problem, builder: Builder) -> Iterator[CudnnEngine]:
         for config in configs:
             if config not in seen:
                 seen.add(config)
-                yield CudnnEngine(config)
+                yield CudnnEngine(config, fused)
 
 
 def parse(name: str) -> CudnnEngine | None:
-    return CudnnEngine(EngineConfig.parse(name)) if name.startswith("engine") else None
+    if not name.startswith(("engine", "fused")):
+        return None
+    fused = name.startswith("fused")
+    return CudnnEngine(EngineConfig.parse(name.replace("fused", "engine", fused)), fused)

@@ -9,7 +9,7 @@ from ...errors import CudnnError, UnsupportedError
 from ...lowlevel import Engine, EngineConfig, KnobType
 from ...problem import Problem, ceil_div
 from ..candidate import Builder, Candidate, Chain, innermost
-from .engine import CudnnEngine, graph_of, is_compiled, vet
+from .engine import CudnnEngine, fuses, graph_of, is_compiled, vet
 
 # How the sum is split matters most, and the tile next.
 _FIRST_KNOBS = (
@@ -53,17 +53,18 @@ def turned(
         values = [round(now * factor) for factor in (0.25, 0.5, 0.75, 1.5, 2, 4)]
         values += [processors // 4, processors // 2, processors, 2 * processors, 4 * processors]
     wanted = [value for value in dict.fromkeys(values) if value in allowed and value != now]
-    return [Candidate(chain, CudnnEngine(leaf.config.with_knob(knob, value))) for value in wanted]
+    return [Candidate(chain, leaf.with_knob(knob, value)) for value in wanted]
 
 
-def _allowed(problem: Problem, builder: Builder) -> list[Engine]:
+def _allowed(problem: Problem, builder: Builder, fused: bool = False) -> list[Engine]:
     def passes(engine: Engine) -> bool:
         with contextlib.suppress(UnsupportedError):
-            return not vet(engine, problem, builder)
+            return not vet(engine, problem, builder, fused)
         return False
 
     with contextlib.suppress(CudnnError, UnsupportedError):
-        return [] if problem.wide else list(filter(passes, graph_of(problem, builder).engines()))
+        engines = [] if problem.wide else graph_of(problem, builder, fused=fused).engines()
+        return list(filter(passes, engines))
     return []
 
 
@@ -98,14 +99,15 @@ def _filling_split(p: Problem, builder: Builder) -> int:
 
 
 def configurations(chain: Chain, problem: Problem, builder: Builder) -> list[list[Candidate]]:
-    """For each compiled engine, the latest first, its kernel configurations."""
+    """For each compiled engine, the latest first, its configurations; fused if they can be."""
     inner, found = innermost(chain, problem), []
-    for engine in reversed(_allowed(inner, builder)):
+    fused = fuses(inner) and any(map(_kernel_configurations, _allowed(inner, builder, True)))
+    for engine in reversed(_allowed(inner, builder, fused)):
         config, allowed = EngineConfig(engine.index), engine.knobs.get(KnobType.SPLIT_K_SLC, [1])
         if (parts := min(_filling_split(inner, builder), allowed[-1])) > 1:
             config = config.with_knob(KnobType.SPLIT_K_SLC, parts)
         configs = (config.with_knob(KnobType.KERNEL_CFG, v) for v in _kernel_configurations(engine))
-        found.append([Candidate(chain, CudnnEngine(each)) for each in configs])
+        found.append([Candidate(chain, CudnnEngine(each, fused)) for each in configs])
     return [each for each in found if each]
 
 
@@ -115,7 +117,4 @@ def other_splits(candidate: Candidate) -> list[Candidate]:
     assert isinstance(leaf, CudnnEngine)
     parts = dict(leaf.config.knobs).get(KnobType.SPLIT_K_SLC)
     values = (parts // 2, 2 * parts) if parts else ()
-    return [
-        Candidate(chain, CudnnEngine(leaf.config.with_knob(KnobType.SPLIT_K_SLC, v)))
-        for v in values
-    ]
+    return [Candidate(chain, leaf.with_knob(KnobType.SPLIT_K_SLC, v)) for v in values]

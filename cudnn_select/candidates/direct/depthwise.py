@@ -39,6 +39,8 @@ def entry(p: Problem, stem: str, **macros: int) -> tuple[Source, str]:
 class Tile:
     """A shape of work for a thread and a block."""
 
+    takes_epilogue = True
+
     def kernel(self, p: Problem) -> tuple[KernelCall, int]:
         """The launch, and how many rows of partial sums it writes if it is a filter gradient."""
         raise NotImplementedError

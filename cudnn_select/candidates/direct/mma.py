@@ -43,6 +43,7 @@ class Mma:
     rows: int
     columns: int
     blocks: int
+    takes_epilogue = True
 
     @property
     def name(self) -> str:

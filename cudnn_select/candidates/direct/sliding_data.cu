@@ -43,13 +43,13 @@ KERNEL convolve(Operands o, Sliding s) {
 #pragma unroll
         for (int b = 0; b < OUT_ROWS; ++b, ++row, out += s.out.width * CHANNELS) {
             if (OUT_ROWS > 1 && !inside(row, s.out.height)) continue;
-            if (blend.beta != 0)
-                each_output([&](int q, int e) {
-                    const Real old = inside(column + q, s.out.width) ? widen(out[q * CHANNELS + e]) : 0;
-                    sums[b][q][e] = blend.mix(sums[b][q][e], bias[e], old);
-                });
-            else if (blend.needed())
-                each_output([&](int q, int e) { sums[b][q][e] = blend.mix(sums[b][q][e], bias[e], 0); });
+            if (blend.reads()) {
+#pragma unroll
+                for (int q = 0; q < COLUMNS; ++q)
+                    blend.mix(sums[b][q], bias, out + q * CHANNELS, inside(column + q, s.out.width));
+            } else if (blend.needed()) {
+                each_output([&](int q, int e) { sums[b][q][e] = blend.mix(sums[b][q][e], bias[e]); });
+            }
 #pragma unroll
             for (int q = 0; q < COLUMNS; ++q)
                 store_if(inside(column + q, s.out.width), out + q * CHANNELS, narrow(sums[b][q]));

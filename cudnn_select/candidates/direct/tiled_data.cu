@@ -98,14 +98,9 @@ KERNEL convolve(Operands o, Depthwise s) {
 #pragma unroll
             for (int p = 0; p < TILE_V; ++p)
 #pragma unroll
-                for (int q = 0; q < TILE_U; ++q) {
-                    Pack<VECTOR> old = {};
-                    if (blend.beta != 0 && writing.holds(q, out_v + p))
-                        old = load<VECTOR>(writing.at(out + p * s.out.stride_v, q));
-#pragma unroll
-                    for (int e = 0; e < VECTOR; ++e)
-                        sums[p][q][e] = blend.mix(sums[p][q][e], bias.at[e], old[e]);
-                }
+                for (int q = 0; q < TILE_U; ++q)
+                    blend.mix(sums[p][q], bias.at, writing.at(out + p * s.out.stride_v, q),
+                              writing.holds(q, out_v + p));
         }
 #pragma unroll
         for (int p = 0; p < TILE_V; ++p)

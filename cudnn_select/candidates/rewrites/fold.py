@@ -15,6 +15,7 @@ rowfold
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import re
 from collections.abc import Iterator
@@ -22,12 +23,14 @@ from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple
 
+from ...dtypes import DTYPES
 from ...errors import ArgumentError, UnsupportedError, require
 from ...problem import Problem, Role, Shape, ceil_div, crossed, round_up
+from ...program.finish import repeat
 from ..candidate import Chain
 from .cells import Cells, mover
 from .flip import Flip
-from .recipe import Mover, Recipe, restate
+from .recipe import Copy, Mover, Place, Recipe, restate
 from .weights import Weights
 
 CHANNEL_MULTIPLE = 8
@@ -134,12 +137,19 @@ class Fold:
         inner, x, y, weights = self.inner(problem)
         movers: dict[Role, Mover | None] = {"x": mover(x), "y": mover(y), "w": weights}
         written = x if problem.written == "x" else y
-        if problem.bias and max(written.cell) > 1:  # the inner channels are not the bias's
+        other_channels = problem.bias and max(written.cell) > 1  # than the bias has
+        if other_channels and not (written.channels_last and written.groups == 1):
             movers[problem.written] = written
         # Zeros among the inner weights meet real data; those of padded channels meet only zeros.
         zeros = prod(inner.kernel) * prod(x.cell) > prod(problem.kernel) or max(self.block) > 1
         zeros |= y.count != problem.out_size
-        return restate(problem, inner, movers, spreads_nan=zeros)
+        recipe = restate(problem, inner, movers, spreads_nan=zeros)
+        if not other_channels or not recipe.inner.bias:
+            return recipe
+        itemsize = DTYPES[problem.bias_dtype].itemsize
+        call = functools.partial(repeat, written.width, written.channels, itemsize)
+        steps = Copy(call, Place("bias"), Place("bias'")), *recipe.steps
+        return Recipe(steps, {**recipe.temporaries, "bias'": written.width * itemsize}, zeros)
 
 
 def _blocks(p: Problem) -> Iterator[Shape]:

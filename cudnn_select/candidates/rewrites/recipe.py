@@ -14,7 +14,7 @@ from ...program.kernels import KernelCall, is_small
 
 
 class Place(NamedTuple):
-    """A byte offset into "x", "w", "y" or one of the recipe's temporaries."""
+    """A byte offset into "x", "w", "y", "bias" or one of the recipe's temporaries."""
 
     tensor: str
     offset: int = 0
@@ -58,7 +58,7 @@ class Mover(Protocol):
 def into_temporary(inner: Problem) -> Problem:
     """An inner problem whose result we copy out. It keeps alpha if its sums may overflow."""
     scaled = inner.scaled and DTYPES[inner.dtype_of(inner.written)].overflows
-    return inner.replace(bias=False, accumulates=False, scaled=scaled)
+    return inner.bare.replace(accumulates=False, scaled=scaled)
 
 
 def restate(

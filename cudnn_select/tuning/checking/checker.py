@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
+from ...activations import FUNCTIONS
 from ...dtypes import tolerance
 from ...policy import Policy
 from ...problem import OPERANDS
 from ...program.epilogue import Epilogue
 from ...program.executable import Executable
 from ...program.kernels import Wide
-from ...program.steps import Flaw
+from ...program.steps import Cudnn, Flaw
 from ...runtime import streams
 from .reference import Readings, Sample, Values, dependents, relative_error
 from .scratch import CANCELLING_TOTAL, GUARD, POISON, Data, Scratch, over_range
@@ -25,7 +27,12 @@ _PLAINLY_WRONG = 0.1  # a relative error that no rounding explains
 _LONG_SUM = 32  # terms
 _FLOAT32_NOISE = 2**-20  # of the magnitudes that go into a sum
 
-_Terms = list[tuple[float, Values]]
+
+class _Try(NamedTuple):
+    data: Data
+    actual: Values
+    terms: list[tuple[float, Values]]  # of the sums that should have gone into the activation
+    activation: str
 
 
 class Checker:
@@ -39,24 +46,30 @@ class Checker:
 
     def flaw(self, executable: Executable) -> Flaw | None:
         """What is wrong with an executable that has the trial epilogue, if anything is."""
-        readings = Readings()
-        implausible = self._run_and_count_implausible(executable, readings)
+        p, readings, last = self._problem, Readings(), executable.program.steps[-1]
+        # An activation hides much. Ours can be turned off, and cuDNN's is seen from both sides.
+        linear = executable.linear() if p.activation else executable
+        fused = p.activation if isinstance(last, Cudnn) else ""
+        implausible = self._count_implausible(linear, readings, raised=bool(fused))
         changed = self._count_changed_guards(executable, readings)
-        trials = {data: self._try(executable, data, readings) for data in self._kinds_of_data()}
+        trials = [self._try(linear, data, fused, readings) for data in self._kinds_of_data()]
+        if p.activation or p.residual:
+            trials.append(self._try(executable, "negated", p.activation, readings))
         readings.fetch()
-        self._sums |= {data: terms[0][1] for data, (_, terms) in trials.items()}
+        self._sums |= {trial.data: trial.terms[0][1] for trial in trials}
         if changed:
             return Flaw(f"it wrote {changed[0]:.0f} bytes outside its output and workspace")
         if implausible:
             cause = "ignore beta" if self._epilogue.beta else "wild"
             return Flaw(f"{implausible[0]:.0f} of its outputs are unwritten or {cause}")
-        errors = {data: self._error(data, *trial) for data, trial in trials.items()}
-        wrong = errors["random"] > _PLAINLY_WRONG
-        if not wrong and self._policy.strict_nan and (reason := self._spreading(executable)):
+        errors = {trial.data: self._error(trial) for trial in trials}
+        error = max(errors.pop("random"), errors.pop("negated", 0))
+        wrong = error > _PLAINLY_WRONG
+        if not wrong and self._policy.strict_nan and (reason := self._nan_goes_astray(executable)):
             return Flaw(reason)
-        for data, error in errors.items():
+        named = {"results": error} | {f"{data} sums": error for data, error in errors.items()}
+        for what, error in named.items():
             if error >= self._allowed:
-                what = "results" if data == "random" else f"{data} sums"
                 return Flaw(f"its {what} are {error:.1e} from float64", wrong, min(error, 1))
         return None
 
@@ -65,15 +78,22 @@ class Checker:
         kinds: tuple[Data, ...] = "random", "same-sign", "cancelling"
         return kinds[: 1 if self._problem.terms < _LONG_SUM else 2 + self._problem.number.narrow]
 
-    def _run_and_count_implausible(self, executable: Executable, readings: Readings) -> Values:
+    def _count_implausible(
+        self, executable: Executable, readings: Readings, *, raised: bool, within: float = 1
+    ) -> Values:
+        """A bias that is `raised` lifts every output clear of an activation."""
         scratch, p, size = self._scratch, self._problem, executable.program.workspace
         scratch.workspace(size).poison(size)
         scratch.out.poison()
         if p.accumulates:
             scratch.fill(scratch.out, 0, 0, _MARK)
+        if raised:
+            scratch.fill(scratch.bias, 0, 0, _MARK)
         scratch.work(executable)()
-        centre = _MARK * self._epilogue.beta
-        return readings.outliers(scratch.out.address, p.dtype, p.elements(p.written), centre, 1)
+        if raised:
+            scratch.fill_addend(scratch.bias, 2)
+        out, centre = scratch.out, _MARK * (self._epilogue.beta + raised)
+        return readings.outliers(out.address, out.dtype, p.elements(p.written), centre, within)
 
     def _count_changed_guards(self, executable: Executable, readings: Readings) -> Values:
         out, size = self._scratch.out, executable.program.workspace
@@ -82,45 +102,50 @@ class Checker:
         call = over_range("count_changed", self._problem.dtype, GUARD, 0, *map(Wide, guards))
         return readings.of(call, 1, 0)
 
-    def _try(self, executable: Executable, data: Data, readings: Readings) -> tuple[Values, _Terms]:
-        """Outputs, and what they should be the sum of. The first run may have left them."""
-        scratch, sample, (alpha, beta, bias) = self._scratch, self._sample, self._epilogue
-        work, out = scratch.work(executable, data), scratch.out.address
+    def _try(self, executable: Executable, data: Data, activation: str, readings: Readings) -> _Try:
+        """With negated data, the residual is `out` itself."""
+        scratch, sample, epilogue = self._scratch, self._sample, self._epilogue
+        in_place = epilogue.residual and data == "negated"
+        work, out = scratch.work(executable, data, in_place=in_place), scratch.out.address
         if (sums := self._sums.get(data)) is None:
             sums = sample.expected(readings, scratch.a.address, scratch.b.address)
-        terms = [(alpha, sums)]
-        if bias is not None:
-            terms.append((bias, sample.biases(readings, scratch.bias.address)))
-        if beta:
-            scratch.fill(scratch.out, 3, 1)
-            terms.append((beta, sample.outputs(readings, out)))
-        if beta or data != "random":
+        terms = [(epilogue.alpha, sums)]
+        if epilogue.bias is not None:
+            terms.append((epilogue.bias, sample.biases(readings, scratch.bias.address)))
+        if old := epilogue.beta + in_place:
+            scratch.fill_addend(scratch.out, 5)
+            terms.append((old, sample.outputs(readings, out)))
+        if epilogue.residual and not in_place:
+            terms.append((1, sample.outputs(readings, scratch.residual.address)))
+        if old or activation or data != "random":  # else the first run has left the outputs
             work()
-        return sample.outputs(readings, out), terms
+        return _Try(data, sample.outputs(readings, out), terms, activation)
 
-    def _error(self, data: Data, actual: Values, terms: _Terms) -> float:
-        parts = np.array([factor * values for factor, values in terms])
-        if data != "cancelling":
-            return relative_error(actual, parts.sum(0))
+    def _error(self, trial: _Try) -> float:
+        parts = np.array([factor * values for factor, values in trial.terms])
+        expected = FUNCTIONS[trial.activation](parts.sum(0), self._epilogue.slope)
+        if trial.data != "cancelling":
+            return relative_error(trial.actual, expected)
         # These sums are exact in float32, so each output can be held to its own size.
         sizes = np.abs(parts).sum(0) + CANCELLING_TOTAL * _FLOAT32_NOISE / self._allowed
-        worst = float((np.abs(actual - parts.sum(0)) / sizes).max())
+        worst = float((np.abs(trial.actual - expected) / sizes).max())
         return worst if math.isfinite(worst) else 1
 
-    def _spreading(self, executable: Executable) -> str | None:
+    def _nan_goes_astray(self, executable: Executable) -> str | None:
         """An engine's notes do not say whether it multiplies by zeros of its own, so we try it."""
         scratch, p, readings, counts = self._scratch, self._problem, Readings(), []
         shape = p.shape(OPERANDS[p.pass_][0])
         for share in (0, 0.5, 1):  # the first corner, the centre and the last corner
-            offset, allowed = dependents(p, tuple(int(share * (size - 1)) for size in shape))
+            offset, due = dependents(p, tuple(int(share * (size - 1)) for size in shape))
             scratch.load("random")
             streams.set_bytes(scratch.a.address + offset * p.itemsize, POISON, p.itemsize)
             try:
-                counts.append((self._run_and_count_implausible(executable, readings), allowed))
+                found = self._count_implausible(executable, readings, raised=False, within=_MARK)
             finally:
                 scratch.holds = None
+            counts.append((found, due))
         readings.fetch()
-        for (count,), allowed in counts:
-            if count > allowed:
-                return f"one NaN spoiled {count:.0f} outputs, not {allowed}, and strict_nan is True"
+        for (count,), due in counts:
+            if count > due or (count < due and p.activation):
+                return f"one NaN spoiled {count:.0f} outputs, not {due}, and strict_nan is True"
         return None

@@ -9,6 +9,7 @@ from typing import Self
 from ...candidates.candidate import Candidate
 from ...errors import CudnnError, OutOfMemoryError
 from ...policy import Policy
+from ...problem import Problem
 from ...program.executable import Executable
 from ...program.steps import Flaw
 from ...runtime import memory
@@ -22,10 +23,11 @@ from .scratch import Scratch
 class Gate:
     """Checks candidates for one problem, and remembers the verdicts. Close it after use."""
 
-    def __init__(self, key: Key, policy: Policy, verdicts: Verdicts) -> None:
-        self._problem, self._policy, self._verdicts = key.problem, policy, verdicts
+    def __init__(self, problem: Problem, key: Key, policy: Policy, verdicts: Verdicts) -> None:
+        self._problem, self._policy, self._verdicts = problem, policy, verdicts
         # The rest of a split batch may go to another engine when the bits must repeat.
         self._subject = f"{checker.VERSION} {key.digest} {policy.deterministic}"
+        self._subject += " variable" * problem.variable
         self.has_room = True
 
     def __enter__(self) -> Self:

@@ -69,7 +69,7 @@ class Readings:
     """Float64 results that kernels leave on the device, so that one wait fetches them all."""
 
     def __init__(self) -> None:
-        self._values, self._used = np.empty(16 * _SAMPLES[1]), 0
+        self._values, self._used = np.empty(32 * _SAMPLES[1]), 0
         self._block = memory.allocate(self._values.nbytes, "a sample of outputs")
         streams.set_bytes(self._block.ptr, 0, self._values.nbytes)
 
@@ -98,7 +98,8 @@ class Sample:
         indices = sample_indices(problem)
         self._count = len(indices)
         self._reference = reference_kernel(problem, self._count)
-        self._pick = over_range("pick", problem.dtype, self._count)
+        dtypes = problem.dtype_of(problem.written), problem.bias_dtype
+        self._pick, self._pick_bias = (over_range("pick", each, self._count) for each in dtypes)
         offsets = indices @ np.array(_strides(problem, problem.written))
         table = np.concatenate([offsets, indices[:, 1], indices.ravel()])
         self._block = memory.allocate(table.nbytes, "a sample of outputs")
@@ -113,7 +114,7 @@ class Sample:
         return readings.of(self._pick, self._count, address, self._offsets)
 
     def biases(self, readings: Readings, address: int) -> Values:
-        return readings.of(self._pick, self._count, address, self._channels)
+        return readings.of(self._pick_bias, self._count, address, self._channels)
 
 
 def relative_error(actual: Values, expected: Values) -> float:

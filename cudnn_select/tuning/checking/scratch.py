@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable
 from typing import Literal
 
+from ...dtypes import DTYPES
 from ...problem import OPERANDS, Problem, ceil_div
 from ...program.epilogue import Epilogue
 from ...program.executable import Executable, launch_kernel
@@ -17,8 +18,8 @@ from ...runtime.context import current_context
 GUARD = 2**16  # bytes on each side of a buffer
 POISON = 0xFF  # a NaN in every dtype
 
-#: What the inputs hold. Random signs hide how a sum is rounded on its way; the other two show it.
-Data = Literal["random", "same-sign", "cancelling"]
+#: What the inputs hold. Random signs hide how a sum is rounded on its way; the last two show it.
+Data = Literal["random", "negated", "same-sign", "cancelling"]
 #: About what a same-sign sum comes to, and the magnitudes of a cancelling one's terms.
 SAME_SIGN_TOTAL, CANCELLING_TOTAL = 2**8, 2**12
 
@@ -47,8 +48,8 @@ def input_scale(problem: Problem) -> float:
 class Guarded:
     """Device memory between two guards."""
 
-    def __init__(self, size: int, purpose: str) -> None:
-        self.size = size
+    def __init__(self, size: int, purpose: str, dtype: str = "float32") -> None:
+        self.size, self.dtype = size, dtype
         self._block = memory.allocate(size + 2 * GUARD, purpose)
         self.address: int = self._block.ptr + GUARD
 
@@ -63,28 +64,37 @@ class Scratch:
 
     def __init__(self, problem: Problem) -> None:
         self.problem, self.context = problem, current_context()
-        roles = OPERANDS[problem.pass_]
-        self.a, self.b, self.out = (Guarded(problem.nbytes(r), "scratch tensors") for r in roles)
-        self.bias = Guarded(problem.shape(problem.written)[1] * problem.itemsize, "scratch tensors")
+        p, roles = problem, OPERANDS[problem.pass_]
+
+        def tensor(count: int, dtype: str) -> Guarded:
+            return Guarded(count * DTYPES[dtype].itemsize, "scratch tensors", dtype)
+
+        self.a, self.b, self.out = (tensor(p.elements(role), p.dtype_of(role)) for role in roles)
+        self.bias = tensor(p.shape(p.written)[1], p.bias_dtype)
+        self.residual = tensor(p.elements(p.written), p.dtype) if p.residual else self.out
         self.holds: Data | None = None
         self._workspace: Guarded | None = None
         for buffer in (self.a, self.b, self.bias):
             buffer.poison()
-        if problem.bias:
-            self.fill(self.bias, 2, 1)
-        if problem.accumulates:
-            self.fill(self.out, 3, 1)
+        added = [self.bias] * p.bias + [self.out] * p.accumulates + [self.residual] * p.residual
+        for seed, buffer in enumerate(added, 2):
+            self.fill_addend(buffer, seed)
 
     def fill(self, buffer: Guarded, seed: int, scale: float, centre: float = 0) -> None:
-        p = self.problem
-        fill(buffer.address, p.dtype, buffer.size // p.itemsize, seed, scale, centre)
+        count = buffer.size // DTYPES[buffer.dtype].itemsize
+        fill(buffer.address, buffer.dtype, count, seed, scale, centre)
+
+    def fill_addend(self, buffer: Guarded, seed: int) -> None:
+        """Before an activation it is positive, so that a sum or its negation gets through."""
+        self.fill(buffer, seed, *((0.5, 0.5) if self.problem.activation else (1, 0)))
 
     def load(self, data: Data) -> None:
         if data == self.holds:
             return
         for seed, buffer in enumerate((self.a, self.b)):
-            if data == "random":
-                self.fill(buffer, seed, input_scale(self.problem))
+            if data in ("random", "negated"):
+                sign = -1 if data == "negated" and seed else 1
+                self.fill(buffer, seed, sign * input_scale(self.problem))
             elif data == "same-sign":
                 centre = math.sqrt(SAME_SIGN_TOTAL / self.problem.terms)
                 self.fill(buffer, seed, centre / 4, centre)
@@ -117,15 +127,20 @@ class Scratch:
         if huge:
             memory.release_spare()
 
-    def work(self, executable: Executable, data: Data = "random") -> Callable[[], None]:
-        """What runs `executable` on these tensors. It holds until the workspace next grows."""
+    def work(
+        self, executable: Executable, data: Data = "random", *, in_place: bool = False
+    ) -> Callable[[], None]:
+        """What runs `executable` on these tensors, until the workspace next grows.
+
+        With `in_place`, the residual is `out` itself.
+        """
         self.load(data)
         workspace = self.workspace(executable.program.workspace)
         a, b, out, bias = (each.address for each in (self.a, self.b, self.out, self.bias))
-        at = a, b, out, bias, workspace.address
+        at = a, b, out, bias, workspace.address, out if in_place else self.residual.address, 0, 0
         return functools.partial(executable.launch, streams.current(), at)
 
     def close(self) -> None:
         streams.synchronize()
-        del self.a, self.b, self.out
+        del self.a, self.b, self.out, self.residual
         self._drop_workspace()

@@ -89,7 +89,7 @@ class GpuBench:
 
 def find_algorithms(problem: Problem, builder: Builder) -> tuple[Trial, ...]:
     """FindEx on scratch tensors, with as much workspace as any algorithm asks for and can have."""
-    p, policy = as_classic_sees(problem), builder.policy
+    p, policy = as_classic_sees(problem.bare.replace(wide=False)), builder.policy
     convolution = describe(p, builder)
     sizes = {row.workspace for row in convolution.get_algorithms(p.pass_) if row.ok}
     with contextlib.closing(Scratch(p)) as scratch:

@@ -87,11 +87,13 @@ def slices(p: Problem) -> list[Problem]:
 class Bounds:
     def __init__(self, problem: Problem, builder: Builder, longest_slice: float) -> None:
         self._problem, self._builder, self._longest = problem, builder, longest_slice
-        self._known: dict[tuple[Chain, int], float] = {}  # seconds, of some setting of an engine
+        self._known: dict[
+            tuple[Chain, int, bool], float
+        ] = {}  # seconds, of some setting of an engine
 
     def learn(self, candidate: Candidate, seconds: float) -> None:
         if isinstance(solver := candidate.solver, CudnnEngine):
-            key = candidate.rewrites, solver.config.engine
+            key = candidate.rewrites, solver.config.engine, solver.fused
             self._known[key] = max(seconds, self._known.get(key, 0))
 
     def of(self, candidate: Candidate, program: Program, enough: float, best: float) -> float:
@@ -106,7 +108,10 @@ class Bounds:
             )
         pace = 1 / (_PARALLEL_RATE if notes & {"TENSOR_CORE", "FFT", "WINOGRAD"} else _SERIAL_RATE)
         pace = min(
-            pace, _KNOB_SPREAD * self._known.get((chain, solver.config.engine), math.inf) / whole
+            pace,
+            _KNOB_SPREAD
+            * self._known.get((chain, solver.config.engine, solver.fused), math.inf)
+            / whole,
         )
         left, ran = slices(p)[::-1], False
         while left and pace * whole > enough:
@@ -124,9 +129,10 @@ class Bounds:
         return pace * whole
 
     def _seconds(self, solver: CudnnEngine, p: Problem) -> float:
+        p = p if solver.fused else p.bare
         program = solver.lower(p, Epilogue.trial(p), self._builder)
         require(not program.suspect, "it may misbehave")
-        sizes = [*map(p.nbytes, OPERANDS[p.pass_]), 0, program.workspace]
+        sizes = [*map(p.nbytes, OPERANDS[p.pass_]), 8 * max(p.c, p.k), program.workspace]
         starts = list(
             itertools.accumulate((round_up(size, WORKSPACE_ALIGNMENT) for size in sizes), initial=0)
         )
@@ -135,5 +141,5 @@ class Bounds:
         a, b, out, bias, workspace = (block.ptr + start for start in starts)
         launch = Executable(program, current_context()).launch
         return sum(
-            timer.first_call(lambda: launch(streams.current(), (a, b, out, bias, workspace)))
+            timer.first_call(lambda: launch(streams.current(), (a, b, out, bias, workspace, out)))
         )

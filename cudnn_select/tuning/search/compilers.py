@@ -157,7 +157,7 @@ def compile_elsewhere(
         chain, leaf = candidate
         assert isinstance(leaf, CudnnEngine)
         inner = innermost(chain, problem)
-        keys.append(leaf.plan_key(inner, Epilogue.trial(inner), builder))
+        keys.append(leaf.plan_key(inner, Epilogue.trial(inner.bare), builder))
         requests.append({"problem": problem_to_json(inner), "engine": leaf.name, **where})
     room = len(_pool) + memory.free_and_total()[0] // (2 * _WORKER_MEMORY)
     workers = max(1, min(_MOST_WORKERS, len(os.sched_getaffinity(0)), room))

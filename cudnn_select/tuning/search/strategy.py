@@ -10,6 +10,7 @@ from ...candidates.candidate import Builder, Candidate, Chain, chain_name
 from ...candidates.cudnn import variations
 from ...candidates.cudnn.engine import compiles
 from ...candidates.direct.depthwise import Tile
+from ...candidates.direct.thin.sides import Thin
 from ...candidates.families import Family, families, in_cudnn_order, split_to_fit
 from ...problem import Problem
 from ...text import format_time
@@ -55,13 +56,14 @@ class Strategy:
             if family is not plain and family.estimate > search.best * (
                 1.5 if self.exhaustive else 1
             ):
-                search.skip(
-                    f"{family.name}/*", f"estimated at {format_time(family.estimate)} or more"
-                )
+                search.skip(family.pattern, f"estimated at {format_time(family.estimate)} or more")
                 continue
             tried.append(family)
-            self.attempt_each(family.own)
+            # Thin kernels do not always beat cuDNN, so a short search must see both.
+            later = [each for each in family.own if isinstance(each.solver, Thin)][1:]
+            self.attempt_each(each for each in family.own if each not in later)
             self.attempt_each(self._affordable(family), _FIRST_LOOK)
+            self.attempt_each(later)
             self._split_hungry()
         search.catch_up()
 
@@ -126,10 +128,11 @@ class Strategy:
         timed = (self.search.candidates[trial.name] for trial in self.search.timed())
         tiled = any(isinstance(each.solver, Tile) for each in timed)
         small = math.prod(self.problem.kernel) <= _QUICK_TO_COMPILE
-        return leads and small and not candidate.rewrites and not tiled
+        return leads and small and candidate.name.startswith("engine") and not tiled
 
     def _best_of(self, family: Family) -> float:
-        costs = (t.cost for t in self.search.timed() if t.name.rpartition("/")[0] == family.name)
+        timed, candidates = self.search.timed(), self.search.candidates
+        costs = (trial.cost for trial in timed if family.holds(candidates[trial.name]))
         return min(costs, default=math.inf)
 
     def _leaders(self, count: int) -> list[Candidate]:

@@ -10,9 +10,9 @@ import sys
 from typing import Any
 
 from ...candidates.candidate import Builder
-from ...candidates.cudnn.engine import graph_of
+from ...candidates.cudnn.engine import graph_of, parse
 from ...errors import CudnnSelectError, InstallationError, NoDeviceError
-from ...lowlevel import EngineConfig, Plan
+from ...lowlevel import Plan
 from ...policy import Policy
 from ...runtime.context import current_context
 from ...runtime.cuda import cupy
@@ -30,8 +30,9 @@ def build(request: dict[str, Any]) -> str:
         return ""
     problem = problem_from_json(request["problem"])
     builder = Builder(context.handle, context.hardware, Policy())
-    graph = graph_of(problem, builder)
-    return Plan(graph, EngineConfig.parse(request["engine"])).to_json()
+    leaf = parse(request["engine"])
+    assert leaf
+    return Plan(graph_of(problem, builder, fused=leaf.fused), leaf.config).to_json()
 
 
 def main() -> None:

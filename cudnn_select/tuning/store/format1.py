@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from ...activations import FUNCTIONS
 from ...candidates import registry
 from ...candidates.candidate import PlanKey
 from ...dtypes import DTYPES
@@ -53,6 +54,7 @@ class Key:
             f"{name}={os.environ[name]}" for name in _VARIABLES if name in os.environ
         )
         software = version(), cudnn().cudnnGetCudartVersion() // 1000, settings
+        problem = problem.replace(variable=False) if problem.variable else problem  # one search
         return cls(problem, allow_tf32, strict_nan, hardware.name, hardware.processors, *software)
 
     def to_json(self) -> dict[str, Any]:
@@ -161,7 +163,7 @@ _PROBLEM: _Types = (
 )
 _AXES = ("size", "kernel", "stride", "dilation")
 #: Fields of a problem that format 1 did not start with, and their defaults.
-_ADDED = {"wide": False}
+_ADDED = dict.fromkeys(("wide", "residual", "wide_bias", "variable"), False) | {"activation": ""}
 
 
 def _to_json(record: Any, types: _Types) -> dict[str, Any]:
@@ -205,6 +207,8 @@ def problem_from_json(data: dict[str, Any]) -> Problem:
     pairs, rank = fields["padding"], len(fields["size"])
     if fields["dtype"] not in DTYPES:
         raise LaterReleaseError(f"the problem has an unknown dtype, {fields['dtype']!r}")
+    if fields.get("activation", "") not in FUNCTIONS:
+        raise LaterReleaseError(f"the problem has an unknown activation, {fields['activation']!r}")
     sound = fields["pass"] in PASSES and 1 <= rank <= 3
     sound &= (
         all(len(fields[name]) == rank for name in (*_AXES, "padding"))

@@ -13,6 +13,9 @@ from ...candidates.candidate import PlanKey
 from ...runtime.files import write_whole
 from .format1 import plan_names
 
+#: In the folder; each takes about 40 KB.
+MOST_PLANS = 2048
+
 
 def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
@@ -20,6 +23,12 @@ def _digest(text: str) -> str:
 
 def _private(status: os.stat_result) -> bool:
     return status.st_uid == os.getuid() and not status.st_mode & (stat.S_IRWXG | stat.S_IRWXO)
+
+
+def _drop_the_oldest(folder: Path) -> None:
+    if len(paths := list(folder.iterdir())) > MOST_PLANS:
+        for path in sorted(paths, key=lambda path: path.stat().st_mtime)[: -MOST_PLANS * 3 // 4]:
+            path.unlink(missing_ok=True)
 
 
 class Plans:
@@ -53,6 +62,7 @@ class Plans:
                     write_whole(
                         self.folder / _digest(name), f"{_digest(name + plan)}\n{plan}", 0o600
                     )
+                    _drop_the_oldest(self.folder)
 
     def clear(self) -> None:
         self._recent.clear()

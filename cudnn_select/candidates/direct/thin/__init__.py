@@ -1,0 +1,1 @@
+"""Tensor-core kernels for layers with few channels on one side, on the tensors as they lie."""

@@ -1,0 +1,116 @@
+"""The filter gradient with few channels on either side; outer.cu describes how it works."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from math import prod
+
+from ....errors import require
+from ....problem import Problem, Shape, ceil_div, crossed
+from ....program.epilogue import Epilogue
+from ....program.kernels import KernelCall, widest_vector
+from ....program.steps import WORKSPACE, Kernel, Program
+from ....program.sums import summed
+from ...candidate import Builder, Chain
+from .sides import NOTES, Sides, Thin, fitting, numbers, require_room, resident
+from .window import Window, best_tile
+
+_IN_FLIGHT = 32  # words of the broad tensor, for a thread
+_ROOMY = 220  # registers
+
+
+def _sides(p: Problem) -> Sides:
+    return Sides(p, "y" if p.k < p.c and max(p.stride) == 1 else "x")
+
+
+@dataclass(frozen=True)
+class Outer(Thin):
+    """As `Expand`. The kernel's taps are shared out among `splits` of the warps."""
+
+    tile: Shape
+    channels: int
+    splits: int
+    warps: int
+    blocks: int
+
+    @property
+    def name(self) -> str:
+        rest = f"c{self.channels}s{self.splits}w{self.warps}b{self.blocks}"
+        return f"outer{crossed(self.tile)}{rest}"
+
+    def _arrays(self, window: Window, batches: int) -> tuple[int, int]:
+        """Their registers, and the columns of sums among them."""
+        sides, words = window.sides, ceil_div(window.words, 8 * self.splits)
+        columns = words * (1 if (sides.thin, window.padded) == (1, 2) else sides.per_word)
+        loaded = (batches + 1) * self.channels // 2 // sides.per_word
+        return self.channels // 4 * columns + loaded + words + window.fetching[0], columns
+
+    def batches(self, window: Window) -> int:
+        """Of 16 pixels, that a warp loads at once."""
+        most = _IN_FLIGHT * 2 * window.sides.per_word // self.channels
+        most = min(most, 4, prod(self.tile) * self.splits // self.warps // 16)
+        while most > 1 and self._arrays(window, most)[0] > _ROOMY:
+            most //= 2
+        return most
+
+    def needs(self, window: Window) -> tuple[int, int]:
+        """Registers for a thread's arrays, and bytes of shared memory."""
+        registers, columns = self._arrays(window, self.batches(window))
+        return registers, max(window.nbytes, 512 * self.warps * columns)
+
+    def kernel(self, p: Problem, epilogue: Epilogue, builder: Builder) -> KernelCall:
+        sides = _sides(p)
+        require(p.written == "w", "it is only for the filter gradient")
+        require(not (reason := sides.refusal(builder)), reason or "")
+        whole = self.channels in (16, 32, 64) and self.warps % self.splits == 0
+        window = Window(sides, self.tile, self.warps)
+        require(whole and self.batches(window) > 0, "its tile is odd")
+        registers, shared = self.needs(window)
+        require_room(registers, self.warps, self.blocks)
+        vector = widest_vector(p.itemsize, p.alignment, sides.broad, self.channels // 8)
+        macros = window.macros | {"CHANNELS": self.channels, "RESIDENT": self.blocks}
+        macros |= {"SIDES": self.splits, "BATCHES": self.batches(window)}
+        macros |= {"VECTOR": vector if sides.last else 1, "SWAPPED": int(sides.swapped)}
+        parts = ceil_div(sides.broad, self.channels)
+        most = max(1, self.blocks * builder.hardware.processors // parts)
+        grid = min(most, p.n * prod(window.counts)), parts
+        return sides.call("outer", macros, window.counts, grid, shared, builder)
+
+    def lower(self, p: Problem, epilogue: Epilogue, builder: Builder) -> Program:
+        builder.policy.require_lax_nan()  # a tile that overhangs multiplies inputs by zeros
+        first = Kernel(self.kernel(p, epilogue, builder), out=WORKSPACE)
+        dtype, count, notes = p.dtype_of("w"), p.elements("w"), (*NOTES, "SPREADS_NAN")
+        return summed(first, dtype, count, first.call.grid[0], epilogue, notes)
+
+
+def shaped(
+    sides: Sides, channels: int, splits: int, pixels: int, warps: int, builder: Builder
+) -> Outer:
+    """With `pixels` in a tile."""
+    shape = Outer(best_tile(sides, pixels), channels, splits, warps, 1)
+    needs = shape.needs(Window(sides, shape.tile, warps))
+    return replace(shape, blocks=resident(warps, *needs, builder))
+
+
+def propose(p: Problem, rewrites: Chain, builder: Builder) -> Iterator[Outer]:
+    sides = _sides(p)
+    if p.written == "w" and p.c * p.k > 1 and sides.worth_trying(rewrites, builder):
+        channels = 16 if sides.broad <= 16 else 32 if sides.broad <= 32 else 64
+        half = min(channels, 32)
+
+        def least_split(width: int, pixels: int) -> list[Outer]:
+            shapes = (shaped(sides, width, splits, pixels, 4, builder) for splits in (1, 2, 4))
+            return list(itertools.islice(fitting(shapes, p, builder), 1))
+
+        first, second = (channels, half) if sides.last else (half, channels)
+        small = least_split(first, 128)
+        crowded = [replace(each, blocks=each.blocks + 1) for each in small]
+        others = *least_split(first, 256), *least_split(second, 128)
+        yield from fitting([*small, *crowded, *others], p, builder)
+
+
+def parse(name: str) -> Outer | None:
+    found = numbers(name, "outer1x8x32c64s1w4b3")
+    return Outer(tuple(found[:3]), *found[3:]) if found else None
