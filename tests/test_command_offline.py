@@ -2,6 +2,7 @@ import csv
 import io
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,11 +11,13 @@ import pytest
 from command import run
 
 from cudnn_select import Choice
+from cudnn_select.candidates.cudnn import barred
 from cudnn_select.cli import comparison, report
 from cudnn_select.cli.comparison import Result, Row
 from cudnn_select.cli.plot import draw
 from cudnn_select.cli.tune import shard_of
 from cudnn_select.lowlevel import DeviceProfile
+from cudnn_select.program.steps import Flaw
 from cudnn_select.tuning.search.timer import Burst, Timing
 from cudnn_select.workloads.fields import parse_layer
 
@@ -84,11 +87,16 @@ def test_a_layer_that_cannot_run_is_reported_and_names_stay_plain_text(tmp_path,
     assert (rows[-1]["name"], rows[-1]["heuristic_name"][:6]) == (f"'{HOSTILE}", "engine")
 
 
-def test_a_first_choice_that_is_barred_is_shown_and_marked(offline):
-    flags = "--c 32 --k 16 --size 7x7 --kernel 1x2 --stride 1x4 --padding 1:0x3 --layout NHWC"
-    flags += " --mode convolution --allow-tf32"
-    out = run("compare", *flags.split(), "--passes", "backward_data", *offline).out
-    assert "WRONG: cuDNN's first choice, engine6" in out
+def test_a_first_choice_that_is_barred_is_shown_and_marked(monkeypatch, offline):
+    """Which engine comes first depends on cuDNN's version, so the bar is planted."""
+    flags = "--c 32 --k 16 --size 7x7 --kernel 3 --layout NHWC --allow-tf32 --passes backward_data"
+    out = run("compare", *flags.split(), *offline).out
+    assert "WRONG" not in out
+    first = int(re.search(r"engine(\d+)", out)[1])
+    monkeypatch.setattr(barred, "suspicion", lambda _, i, *__: Flaw("no") if i == first else None)
+    out = run("compare", *flags.split(), *offline).out
+    assert f"WRONG: cuDNN's first choice, engine{first}" in out
+    assert int(re.search(r"engine(\d+)", out)[1]) != first
 
 
 def test_ctrl_c_keeps_the_finished_rows(monkeypatch, offline):
