@@ -1,4 +1,4 @@
-"""Writing a file so that readers, and a kill halfway, never see part of it."""
+"""Paths, and writing a file so that readers, and a kill halfway, never see part of it."""
 
 from __future__ import annotations
 
@@ -7,7 +7,16 @@ import os
 import uuid
 from pathlib import Path
 
+from ..errors import ArgumentError
+
 PARTIAL = ".partial"
+
+
+def expanded(path: str | os.PathLike[str]) -> Path:
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:
+        raise ArgumentError(f"the path {path} names a home folder that does not exist") from None
 
 
 def write_whole(path: Path, content: str | bytes, mode: int = 0o666) -> None:

@@ -9,8 +9,9 @@ from typing import Any
 
 from ..errors import ArgumentError
 from ..problem import Shape
+from ..runtime.files import expanded
 from .layer import Layer, merged
-from .onnx_model import read_onnx
+from .onnx.model import read_onnx
 from .table import read_csv
 
 BUILT_IN = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.csv"))}
@@ -20,7 +21,7 @@ def read(
     workload: str, batch: int | None = None, input_shapes: Mapping[str, Shape] | None = None
 ) -> list[Layer]:
     """The layers of a built-in workload, a CSV file or an ONNX model, as they are written."""
-    path = BUILT_IN.get(workload, Path(workload).expanduser())
+    path = BUILT_IN.get(workload) or expanded(workload)
     try:
         if path.suffix.lower() == ".onnx":
             return read_onnx(path, batch, input_shapes or {})

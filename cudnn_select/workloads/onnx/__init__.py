@@ -1,0 +1,1 @@
+"""Reads the convolutions of an ONNX model, without its external weights."""
