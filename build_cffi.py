@@ -11,7 +11,7 @@ ROOT = Path(__file__).resolve().parent
 
 builder = FFI()
 builder.set_source("cudnn_select.lowlevel._ffi", None)
-for name in ("cudnn.h", "cublas.h", "driver.h"):
+for name in ("cudnn.h", "cublas.h", "cufft.h", "driver.h"):
     builder.cdef((ROOT / "cudnn_select" / "lowlevel" / "declarations" / name).read_text())
 
 if __name__ == "__main__":

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import copy
+import difflib
+import inspect
+import sys
 import threading
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, Never, NoReturn
 
 from .activations import Activation
 from .bounded import Bounded
@@ -14,7 +18,7 @@ from .calls.prepared import Prepared
 from .calls.routes import Extra, Request, Route
 from .calls.scalars import Scalar
 from .dtypes import DTYPES
-from .errors import ArgumentError, ArgumentTypeError
+from .errors import ArgumentError, ArgumentTypeError, FrozenError
 from .geometry import LAYOUTS, Geometry, PaddingArgument, PerAxis, one_of
 from .lowlevel.native import dtype_name
 from .policy import Policy, parse_size
@@ -25,6 +29,16 @@ from .tuning.algo import AlgoArgument
 from .tuning.cache import Cache
 from .tuning.choice import Choice
 from .tuning.modes import Tuner
+
+_OWN = "_geometry", "_tuner", "_token", "_last", "_changing", "_first_scalars", "_arguments"
+_ATTRIBUTES = "attributes"  # of a subclass, in a pickle
+
+
+def _refuse(method: Callable[..., object], unknown: Mapping[str, object]) -> NoReturn:
+    name, parameters = next(iter(unknown)), inspect.signature(method).parameters.values()
+    known = [each.name for each in parameters if each.default is not each.empty]
+    guess = "".join(f" Did you mean {m!r}?" for m in difflib.get_close_matches(name, known, 1))
+    raise ArgumentTypeError(f"unknown argument {name!r}; there are {', '.join(known)}.{guess}")
 
 
 class Conv:
@@ -58,6 +72,8 @@ class Conv:
         Seconds that "timed" may spend on one new problem and pass.
     cache : Cache or None
         Where choices are stored; None is the shared cache.
+
+    Each can be read as an attribute. To change one, make another layer.
     """
 
     rank: ClassVar[int]
@@ -80,15 +96,16 @@ class Conv:
         strict_nan: bool = False,
         time_budget: float = 1.0,
         cache: Cache | None = None,
+        **unknown: Never,
     ) -> None:
+        if unknown:
+            _refuse(Conv.__init__, unknown)
         if positional:
             name = type(self).__name__
             raise ArgumentTypeError(
                 f"{name} takes only keyword arguments, as in {name}(stride=1, padding=1). It holds "
                 "no weights: channels and kernel size come from the w that you pass to each call"
             )
-        if cache is not None and not isinstance(cache, Cache):
-            raise ArgumentTypeError(f"cache must be a Cache, as in Cache({cache!r})")
         self._geometry = Geometry.of(
             self.rank,
             stride=stride,
@@ -123,16 +140,24 @@ class Conv:
         beta: Scalar = 0,
         residual: Array | None = None,
         activation: Activation = None,
+        **unknown: Never,
     ) -> Array:
         """``activation(alpha * (the convolution + bias) + beta * out + residual)``.
 
         `activation` is "relu", "relu6", "silu", "gelu", "tanh", "sigmoid" or
         ``("leaky_relu", slope)``. `residual` has the result's shape, and may be `out` itself.
         """
+        if unknown:
+            _refuse(Conv.forward, unknown)
         extra = None if residual is None and activation is None else Extra(residual, activation)
         return dispatch.run(self, "forward", x, w, bias, None, out, alpha, beta, extra)
 
-    __call__ = forward
+    __call__ = forward  # with no frame between, since every call pays for one
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if cls.forward is not Conv.forward and cls.__call__ is Conv.forward:
+            cls.__call__ = lambda self, *given, **named: self.forward(*given, **named)  # type: ignore[method-assign]
 
     def backward_data(
         self,
@@ -143,8 +168,11 @@ class Conv:
         out: Array | None = None,
         alpha: Scalar = 1,
         beta: Scalar = 0,
+        **unknown: Never,
     ) -> Array:
         """The gradient of x, from that of the result."""
+        if unknown:
+            _refuse(Conv.backward_data, unknown)
         return dispatch.run(self, "backward_data", dy, w, None, x_shape, out, alpha, beta, None)
 
     def backward_filter(
@@ -156,14 +184,25 @@ class Conv:
         out: Array | None = None,
         alpha: Scalar = 1,
         beta: Scalar = 0,
+        **unknown: Never,
     ) -> Array:
         """The gradient of w, from that of the result."""
+        if unknown:
+            _refuse(Conv.backward_filter, unknown)
         return dispatch.run(self, "backward_filter", x, dy, None, w_shape, out, alpha, beta, None)
 
     def backward_bias(
-        self, dy: Array, *, out: Array | None = None, alpha: Scalar = 1, beta: Scalar = 0
+        self,
+        dy: Array,
+        *,
+        out: Array | None = None,
+        alpha: Scalar = 1,
+        beta: Scalar = 0,
+        **unknown: Never,
     ) -> Array:
         """The gradient of the bias: `dy` summed over every axis but its channels."""
+        if unknown:
+            _refuse(Conv.backward_bias, unknown)
         return dispatch.run(self, "backward_bias", dy, dy, None, None, out, alpha, beta, None)
 
     def output_shape(self, x_shape: Sequence[int], w_shape: Sequence[int]) -> Shape:
@@ -185,13 +224,18 @@ class Conv:
         residual: bool = False,
         activation: Activation = None,
         mixed: bool = False,
+        fixed_w: Array | None = None,
+        **unknown: Never,
     ) -> Prepared:
         """Choose now, run later. Every pass takes the shapes of x and w.
 
         `memory_order` is "NCHW" or "NHWC", and defaults to the layer's `layout`. With `mixed`, the
         bias and the filter gradient of 16-bit tensors are float32. An alpha or beta that is a 0-d
-        array is read at each run.
+        array is read at each run. `fixed_w` promises that every run gets these very weights, so
+        that an FFT can keep their spectrum.
         """
+        if unknown:
+            _refuse(Conv.prepare, unknown)
         pass_, geometry = as_pass(pass_), self._geometry
         for name, flag in {"bias": bias, "residual": residual, "mixed": mixed}.items():
             if not isinstance(flag, bool):
@@ -207,7 +251,7 @@ class Conv:
         last = one_of(memory_order or geometry.layout, "memory_order", LAYOUTS) == "NHWC"
         shapes, wide = (x_shape, w_shape), mixed and pass_ == "backward_filter"
         binding = Binding.of(geometry, self._tuner, pass_, shapes, dtype, last, epilogue, wide)
-        return Prepared(binding, (alphas, betas))
+        return Prepared(binding, (alphas, betas), fixed_w)
 
     def choice(self, pass_: str = "forward") -> Choice:
         """What this thread's last call of a pass ran, and what lost to it."""
@@ -216,16 +260,40 @@ class Conv:
             raise ArgumentError(f"this thread has not run the layer's {pass_} pass yet")
         return choice
 
+    def _plain(self, **arguments: Any) -> Conv:
+        return LAYERS[self.rank, self.transposed](**arguments)
+
     def __repr__(self) -> str:
-        defaults = type(self)()._arguments
-        changed = (f"{k}={v!r}" for k, v in self._arguments.items() if v != defaults[k])
+        defaults, arguments = self._plain()._arguments, vars(self).get("_arguments", {})
+        changed = (f"{k}={v!r}" for k, v in arguments.items() if v != defaults[k])
         return f"{type(self).__name__}({', '.join(changed)})"
 
-    def __getstate__(self) -> dict[str, Any]:
-        return self._arguments
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return (
+                copy.copy(value)
+                if isinstance(value := vars(self)["_arguments"][name], dict)
+                else value
+            )
+        except KeyError:
+            raise AttributeError(f"{type(self).__name__!r} has no attribute {name!r}") from None
 
-    def __setstate__(self, arguments: dict[str, Any]) -> None:
-        Conv.__init__(self, **arguments)
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A subclass's own methods may keep whatever they like under such a name.
+        if (
+            name in vars(self).get("_arguments", ())
+            and sys._getframe(1).f_locals.get("self") is not self
+        ):
+            raise FrozenError(f"{name} cannot be changed; make another layer with {name}={value!r}")
+        super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        attributes = {name: value for name, value in vars(self).items() if name not in _OWN}
+        return self._arguments | ({_ATTRIBUTES: attributes} if attributes else {})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Conv.__init__(self, **{name: value for name, value in state.items() if name != _ATTRIBUTES})
+        vars(self).update(state.get(_ATTRIBUTES, {}))
 
     def _varies(self, request: Request) -> bool:
         """Whether these are other scalars than the first, which are built into the plans."""

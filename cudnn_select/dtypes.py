@@ -18,6 +18,20 @@ class Dtype:
     aliases: tuple[str, ...]
     has_tf32: bool = False
     overflows: bool = False  # ordinary sums can pass its largest value
+    of_parts: str = ""  # if it is complex
+
+    @property
+    def complex(self) -> bool:
+        return bool(self.of_parts)
+
+    @property
+    def real(self) -> str:
+        """The dtype that kernels see its memory as."""
+        return self.of_parts or self.name
+
+    @property
+    def parts(self) -> int:
+        return 1 + self.complex
 
     @property
     def narrow(self) -> bool:
@@ -26,7 +40,7 @@ class Dtype:
 
     @property
     def double(self) -> bool:
-        return self.sums == "float64"
+        return self.real == "float64"
 
 
 DTYPES = {
@@ -36,6 +50,8 @@ DTYPES = {
         Dtype("bfloat16", 2, "float32", 3e-2, "BFLOAT16", "16BF", ("bf16",)),
         Dtype("float32", 4, "float32", 1e-4, "FLOAT", "32F", ("float", "fp32"), has_tf32=True),
         Dtype("float64", 8, "float64", 1e-10, "DOUBLE", "64F", ("double", "fp64")),
+        Dtype("complex64", 8, "complex64", 1e-4, "", "", (), has_tf32=True, of_parts="float32"),
+        Dtype("complex128", 16, "complex128", 1e-10, "", "", (), of_parts="float64"),
     )
 }
 

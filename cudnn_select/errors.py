@@ -33,6 +33,14 @@ class WrongResultError(UnsupportedError):
     """A candidate could run a problem, but its results cannot be trusted."""
 
 
+class StorageError(CudnnSelectError, OSError):
+    """A cache's folder cannot be changed."""
+
+
+class FrozenError(CudnnSelectError, AttributeError):
+    """A layer's argument cannot be changed."""
+
+
 class OutOfMemoryError(CudnnSelectError, MemoryError):
     """The GPU has too little free memory."""
 

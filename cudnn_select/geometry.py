@@ -5,8 +5,10 @@ from __future__ import annotations
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import prod
 from typing import Any
 
+from .dtypes import DTYPES
 from .errors import ArgumentError, ArgumentTypeError
 from .problem import Padding, Pass, Problem, Shape, ceil_div, crossed
 
@@ -27,14 +29,23 @@ ADJOINT: dict[Pass, Pass] = {
 def whole_number(value: Any, name: str, least: int) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise ArgumentTypeError(f"{name} takes ints, not {value!r}")
-    number = operator.index(value)
+    try:
+        number = operator.index(value)
+    except TypeError:  # as an array of floats
+        raise ArgumentTypeError(f"{name} takes ints, not {value!r}") from None
     if not least <= number < 2**62:
         raise ArgumentError(f"{name} must be at least {least} and below 2**62, not {number}")
     return number
 
 
+def _has_items(value: Any) -> bool:
+    return (
+        hasattr(value, "__len__") and not isinstance(value, str) and getattr(value, "ndim", 1) > 0
+    )
+
+
 def _spread(value: Any, name: str, rank: int) -> list[Any]:
-    if isinstance(value, str) or not hasattr(value, "__len__"):
+    if not _has_items(value):
         return [value] * rank
     if len(value) != rank:
         raise ArgumentError(f"{name}={value!r} must have one entry for each of the {rank} axes")
@@ -43,6 +54,9 @@ def _spread(value: Any, name: str, rank: int) -> list[Any]:
 
 def per_axis(value: Any, name: str, rank: int, least: int) -> Shape:
     return tuple(whole_number(entry, name, least) for entry in _spread(value, name, rank))
+
+
+_FILTERS = "use cudnn_select.interop.signal or ndimage, which have SciPy's signatures"
 
 
 def one_of(value: Any, name: str, choices: Sequence[str]) -> str:
@@ -56,7 +70,7 @@ def _padding(value: Any, rank: int) -> Padding | str:
         return one_of(value, "padding", _NAMED_PADDINGS)
     pairs = []
     for entry in _spread(value, "padding", rank):
-        if hasattr(entry, "__len__") and len(entry) != 2:
+        if _has_items(entry) and len(entry) != 2:
             raise ArgumentError(f"padding {entry!r} must be an int or a (before, after) pair")
         before, after = per_axis(entry, "padding", 2, 0)
         pairs.append((before, after))
@@ -89,6 +103,10 @@ class Geometry:
         output_padding: PerAxis = 0,
     ) -> Geometry:
         """Check a layer's arguments, and give each one a value per axis."""
+        if isinstance(mode, str) and mode in ("same", "valid", "full"):
+            raise ArgumentError(
+                f"mode says whether the kernel is flipped; write padding={mode!r}, or {_FILTERS}"
+            )
         steps, gaps = per_axis(stride, "stride", rank, 1), per_axis(dilation, "dilation", rank, 1)
         extra = per_axis(output_padding, "output_padding", rank, 0)
         if any(extra) and (not transposed or (isinstance(padding, str) and padding == "same")):
@@ -124,7 +142,7 @@ class Geometry:
         return (values[0], *values[2:], values[1]) if self.layout == "NHWC" else values
 
     def checked_shape(self, shape: Any, name: str) -> Shape:
-        if isinstance(shape, str) or not hasattr(shape, "__len__"):
+        if not _has_items(shape):
             raise ArgumentTypeError(f"the shape of {name} must be a tuple of ints, not {shape!r}")
         sizes = tuple(whole_number(size, f"the shape of {name}", 0) for size in shape)
         if len(sizes) != self.rank + 2:
@@ -135,6 +153,8 @@ class Geometry:
             raise ArgumentError(
                 f"{name} has shape {sizes}, but a {self.rank}-D {self.layout} layer takes "
                 f"{self.rank + 2} axes: ({', '.join(axes)})"
+                + f". For plain arrays, {_FILTERS}"
+                * (len(sizes) == self.rank)
             )
         if 0 in (sizes if name == "w" else sizes[1:]):
             raise ArgumentError(f"{name} has shape {sizes}; only the batch may be empty")
@@ -186,6 +206,12 @@ class Geometry:
                 f"the kernel of w spans {crossed(span)}, more than the padded x, "
                 f"{crossed(padded)}; add padding or use a smaller kernel or dilation"
             )
+        if max(1, n) * max(c, k) * prod(padded) >= 2**58:
+            raise ArgumentError(
+                f"x {x_shape}, padded to {crossed(padded)}, is too large for any GPU"
+            )
+        if rest.get("activation") and DTYPES[dtype].complex:
+            raise ArgumentError(f"an activation needs real numbers, not {dtype}")
         return Problem(
             ADJOINT[pass_] if self.transposed else pass_,
             n,
@@ -199,6 +225,7 @@ class Geometry:
             self.groups,
             dtype=dtype,
             mirrored=self.mirrored,
+            conjugated=self.transposed and DTYPES[dtype].complex,
             **rest,
         )
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 import re
 from dataclasses import dataclass, replace
+from decimal import Decimal
 from numbers import Integral, Real
+from typing import SupportsFloat
 
 import numpy as np
 
@@ -16,9 +18,17 @@ from .text import format_size
 #: Values of an environment variable that switch something off.
 OFF = ("", "0", "off", "none", "false", "no")
 
+_LARGEST = 2**100  # bytes; more limits nothing either
 _UNITS = {"": 1, "B": 1}
 _UNITS |= {f"{prefix}B": 1000**power for power, prefix in enumerate("KMGT", 1)}
 _UNITS |= {f"{prefix}IB": 1024**power for power, prefix in enumerate("KMGT", 1)}
+
+
+def is_finite(number: SupportsFloat) -> bool:
+    try:
+        return math.isfinite(number)
+    except OverflowError:  # an int that no float holds
+        return False
 
 
 def parse_size(size: int | str | None, name: str = "workspace_limit") -> int | None:
@@ -29,12 +39,12 @@ def parse_size(size: int | str | None, name: str = "workspace_limit") -> int | N
         match = re.fullmatch(r"\s*(\d+\.?\d*)\s*([A-Z]*)\s*", size.upper())
         if not match or match[2] not in _UNITS:
             raise ArgumentError(f"{name}={size!r} is not a size; write it like '8MiB' or '1.5GB'")
-        return int(float(match[1]) * _UNITS[match[2]])
+        return int(min(Decimal(match[1]), Decimal(_LARGEST)) * _UNITS[match[2]])
     if isinstance(size, bool) or not isinstance(size, Integral):
         raise ArgumentTypeError(f"{name} must be an int of bytes or text like '8MiB', not {size!r}")
     if size < 0:
         raise ArgumentError(f"{name}={size} is negative; use None for no limit")
-    return int(size)
+    return min(int(size), _LARGEST)
 
 
 @dataclass(frozen=True)
@@ -55,7 +65,7 @@ class Policy:
         budget: object = self.time_budget
         if not isinstance(budget, Real):
             raise ArgumentTypeError(f"time_budget must be a number of seconds, not {budget!r}")
-        if not 0 <= float(budget) < math.inf:
+        if not is_finite(budget) or budget < 0:
             raise ArgumentError(f"time_budget must be finite and not negative, not {budget}")
         object.__setattr__(self, "time_budget", float(budget))
 

@@ -92,6 +92,7 @@ class Problem:
     activation: str = ""
     wide_bias: bool = False  # float32, beside 16-bit tensors
     variable: bool = False  # alpha and beta are read on the device
+    conjugated: bool = False  # w is held as its conjugate, as a transposed layer needs
 
     def replace(self, **changes: Any) -> Problem:
         return dataclasses.replace(self, **changes)
@@ -172,7 +173,8 @@ class Problem:
 
     @property
     def flops(self) -> int:
-        return 2 * self.elements("y") * (self.c // self.groups) * prod(self.kernel)
+        products = self.elements("y") * (self.c // self.groups) * prod(self.kernel)
+        return 2 * products * self.number.parts**2
 
     @property
     def terms(self) -> int:

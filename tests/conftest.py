@@ -15,7 +15,7 @@ settings.register_profile(
 # Shrinking a failure compiles and searches again for every step.
 settings.register_profile("no-shrinking", settings.get_profile("seeded"), phases=[Phase.generate])
 settings.load_profile("seeded")
-pytest.register_assert_rewrite("reference", "host")
+pytest.register_assert_rewrite("reference", "host", "on_torch")
 os.environ["CUDNN_SELECT_CACHE"] = "off"  # tests leave the user's stored choices alone
 
 
@@ -41,6 +41,13 @@ def cpu():
 
     with machine.running() as running:
         yield running
+
+
+@pytest.fixture
+def rig(request, monkeypatch):
+    import on_torch
+
+    yield from on_torch.rig(request, monkeypatch)
 
 
 @pytest.fixture(autouse=True)

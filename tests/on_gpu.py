@@ -7,7 +7,7 @@ import sys
 import textwrap
 
 import numpy as np
-from reference import activated, assert_close, blended, random_array, random_operands
+from reference import activated, assert_close, blended, exactly, random_array, random_operands
 
 from cudnn_select import CudnnSelectError
 from cudnn_select.activations import argument
@@ -60,7 +60,7 @@ class Case:
         self.a, self.b, self.bias, self.old = map(self.upload, self.host)
         self.more, result = {}, blended(p, *self.host, self.alpha, self.beta)
         if p.residual:
-            result += (residual := random_array(result.shape, p.dtype, 4)).astype(float)
+            result += exactly(residual := random_array(result.shape, p.dtype, 4))
             self.more["residual"] = self.upload(residual)
         if p.activation:
             self.more["activation"] = argument(p.activation, 0.25)

@@ -8,14 +8,20 @@ from cudnn_select.problem import OPERANDS
 from cudnn_select.runtime.arrays import numpy_dtype
 
 TOLERANCE = {"float64": 1e-10, "float32": 1e-4, "tf32": 3e-3, "float16": 5e-3, "bfloat16": 3e-2}
+TOLERANCE |= {"complex64": 1e-4, "complex128": 1e-10}
+
+
+def exactly(array):
+    return np.array(array, complex if np.iscomplexobj(array) else float, order="C")
 
 
 def convolve(problem, a, b):
     """The pass's result from its two inputs in argument order."""
     p = problem
     first, second, written = OPERANDS[p.pass_]
-    given = {first: a, second: b, written: np.zeros(p.shape(written))}
-    x, w, y = (np.array(given[role], dtype=np.float64, order="C") for role in "xwy")
+    given = {first: a, second: b, written: np.zeros(p.shape(written), exactly(a).dtype)}
+    x, w, y = (exactly(given[role]) for role in "xwy")
+    w = w.conj() if p.conjugated else w
     padded = np.pad(x, [(0, 0), (0, 0), *((lo, max(hi, 0)) for lo, hi in p.padding)])
     padded = padded.reshape(p.n, p.groups, p.c // p.groups, *padded.shape[2:])
     gw = w.reshape(p.groups, p.k // p.groups, *w.shape[1:])
@@ -28,11 +34,15 @@ def convolve(problem, a, b):
         if written == "y":
             gy += np.einsum(f"ngc{space},gkc->ngk{space}", padded[window], gw[at])
         elif written == "x":
-            padded[window] += np.einsum(f"ngk{space},gkc->ngc{space}", gy, gw[at])
+            padded[window] += np.einsum(f"ngk{space},gkc->ngc{space}", gy, gw[at].conj())
         else:
-            gw[at] = np.einsum(f"ngc{space},ngk{space}->gkc", padded[window], gy)
+            gw[at] = np.einsum(f"ngc{space},ngk{space}->gkc", padded[window].conj(), gy)
     inside = (slice(lo, lo + size) for (lo, _), size in zip(p.padding, p.size, strict=True))
-    return {"y": y, "w": w, "x": padded[(..., *inside)].reshape(x.shape)}[written]
+    return {
+        "y": y,
+        "w": w.conj() if p.conjugated else w,
+        "x": padded[(..., *inside)].reshape(x.shape),
+    }[written]
 
 
 def activated(x, activation):
@@ -53,12 +63,16 @@ def activated(x, activation):
 def blended(problem, a, b, bias, old, alpha, beta):
     result = convolve(problem, a, b)
     if bias is not None:
-        result = result + bias.astype(np.float64).reshape(-1, *[1] * problem.rank)
-    return alpha * result + (beta * old.astype(np.float64) if beta else 0)
+        result = result + exactly(bias).reshape(-1, *[1] * problem.rank)
+    return alpha * result + (beta * exactly(old) if beta else 0)
 
 
 def random_array(shape, dtype, seed=0):
-    return np.random.default_rng(seed).uniform(-1, 1, shape).astype(numpy_dtype(dtype))
+    uniform = np.random.default_rng(seed).uniform
+    values = uniform(-1, 1, shape)
+    return (values + 1j * uniform(-1, 1, shape) if "complex" in dtype else values).astype(
+        numpy_dtype(dtype)
+    )
 
 
 def random_operands(problem):
@@ -71,7 +85,7 @@ def random_operands(problem):
 
 def assert_close(actual, expected, dtype):
     """Relative L2 error. A floor keeps a few outputs that happen to cancel from deciding it."""
-    actual = np.asarray(actual.get() if hasattr(actual, "get") else actual).astype(np.float64)
+    actual = exactly(actual.get() if hasattr(actual, "get") else actual)
     assert actual.shape == expected.shape
     floor = 1.0 if expected.size < 32 else 1e-30
     error = np.linalg.norm(actual - expected) / max(np.linalg.norm(expected), floor)

@@ -10,6 +10,8 @@ from cudnn_select.errors import UnsupportedError
 from cudnn_select.problem import PASSES, Problem
 from cudnn_select.program.epilogue import Epilogue
 
+REAL = tuple(name for name, number in DTYPES.items() if not number.complex)
+
 
 @st.composite
 def problems(
@@ -22,7 +24,7 @@ def problems(
     channels=(1, 2, 3, 8, 12),
     groups=(1, 1, 2, 3),
     batches=(1, 2, 3),
-    dtypes=tuple(DTYPES),
+    dtypes=REAL,
     depthwise=False,
 ):
     def pick(values):
@@ -66,7 +68,7 @@ def _fold_names(draw, kind, problem):
 
 
 @st.composite
-def rewritten(draw, kind, dtypes=tuple(DTYPES)):
+def rewritten(draw, kind, dtypes=REAL):
     """A problem on which a kind of rewrite holds, and the rewrite's name."""
     narrowed = {
         "flip": {"strides": (1,)},

@@ -207,7 +207,7 @@ def test_what_only_a_later_release_knows_is_skipped_and_the_rest_is_kept(tmp_pat
 def test_a_field_that_was_added_changes_no_digest_while_it_is_at_its_default():
     assert key().digest == "1d7e6428dfbbd607da3f5fcfa790c656"
     wide = key().problem.replace(
-        wide=True, residual=True, activation="relu", wide_bias=True, variable=True
+        wide=True, residual=True, activation="relu", wide_bias=True, variable=True, conjugated=True
     )
     assert problem_from_json(json.loads(json.dumps(problem_to_json(wide)))) == wide
     listed = {name.rstrip("_") for name in problem_to_json(wide)}

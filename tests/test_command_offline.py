@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from command import run
 
+import cudnn_select
 from cudnn_select import Choice
 from cudnn_select.candidates.cudnn import barred
 from cudnn_select.cli import comparison, report
@@ -125,7 +126,7 @@ def test_ctrl_c_keeps_the_finished_rows(monkeypatch, offline):
         ("compare resnet50 --plot /no/such/folder/a.png", "cannot write"),
         ("compare resnet50 --plot a.doc", "end its name in"),
         ("compare resnet50 --device-profile pyproject.toml", "is not a profile"),
-        ("compare --c 3 --size 8x8 --k 4", "--kernel: it needs a value"),
+        ("compare --c 3 --size 8x8 --k 4", "--kernel must be given too"),
         ("explain resnet50", "--layer stem"),
         ("tune resnet50 --shard 4/4", "from 0 to N - 1"),
         ("tune resnet50", "the cache is off"),
@@ -186,3 +187,35 @@ def test_a_plot_takes_names_as_plain_text(tmp_path):
     pytest.importorskip("matplotlib")
     draw(ROWS, HOSTILE, tmp_path / "a.svg")
     assert HOSTILE in (tmp_path / "a.svg").read_text()
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_an_empty_cache_does_not_replace_a_good_export(tmp_path, exists):
+    (good := tmp_path / "good.json").write_text("precious")
+    outcome = run("cache", "export", good, "--cache", tmp_path / ("." if exists else "typo"))
+    assert (outcome.status, good.read_text()) == (2, "precious")
+    assert "no stored searches" in outcome.err
+
+
+def test_an_import_into_a_folder_that_cannot_be_written_says_so(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(cudnn_select.CudnnSelectError, match="cannot change the cache"):
+        cudnn_select.Cache(tmp_path / "file").merge(Path(__file__).parent / "released/export.json")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        ("--c 3 --size 9x9 --k 4 --kernel 3 --padding 4294967296", "too large for any GPU"),
+        ("~nobody-at-all/x.csv", "home folder"),
+        ("--size 9x9 --k 4 --kernel 3", "--c must be given too"),
+    ],
+)
+def test_bad_flags_say_what_is_wrong(arguments, said):
+    outcome = run("explain", *arguments.split())
+    assert outcome.status == 2
+    assert said in " ".join(outcome.err.split())
+
+
+def test_the_version():
+    assert run("--version")[:2] == (0, f"cudnn-select {cudnn_select.__version__}\n")

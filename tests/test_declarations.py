@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from cudnn_select.lowlevel import backend_enums, cublas, driver, enums, library_path, version
+from cudnn_select.lowlevel import backend_enums, cublas, cufft, driver, enums, library_path, version
 from cudnn_select.lowlevel.library import cudnn, ffi, locate
 
 FOLDER = Path(enums.__file__).with_name("declarations")
@@ -41,7 +41,9 @@ def complaints(code):
         pytest.skip("needs gcc and cuDNN's headers")
     # CUDA 12's wheels have a folder each.
     folders += sorted(library_path().parents[2].glob("*/include"), reverse=True)
-    headers = "".join(f"#include <{name}.h>\n" for name in ("stddef", "cudnn", "cublas_v2", "cuda"))
+    headers = "".join(
+        f"#include <{name}.h>\n" for name in ("stddef", "cudnn", "cublas_v2", "cufftXt", "cuda")
+    )
     # The driver keeps the earlier forms of its calls, but the header hides them behind a macro.
     cuda = next(folder / "cuda.h" for folder in folders if (folder / "cuda.h").exists())
     headers += "".join(
@@ -71,7 +73,9 @@ def test_enum_values():
             if not re.search("_KNOB_TYPE_|_NOTE_", pair[0]) or pair[0] in known
         ]
     assert not complaints(
-        equalities([*pairs, *cublas.CONSTANTS.items(), *driver.CONSTANTS.items()])
+        equalities(
+            [*pairs, *cublas.CONSTANTS.items(), *cufft.CONSTANTS.items(), *driver.CONSTANTS.items()]
+        )
     )
 
 

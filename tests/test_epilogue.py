@@ -247,3 +247,13 @@ def test_float32_gradients_of_parameters_are_not_rounded(algo, channels_last):
     case.check(conv, "float32")
     db = conv.backward_bias(case.b, out=cupy().empty(p.k, "float32"))
     assert_close(db, case.host[1].astype(float).sum((0, 2, 3)), "float32")
+
+
+@pytest.mark.parametrize("way", ["", "split1"])
+def test_a_fused_graph_takes_a_bias_at_any_offset(way):
+    case, conv = Case(SMALL), pinned(SMALL, first_precompiled(SMALL, way, fused=True))
+    x, w = case.a, case.b
+    flat = cupy().arange(2 * SMALL.k, dtype="float16")
+    for start in (0, 1, 3, 0):  # only the first call is looked at closely
+        bias = flat[start : start + SMALL.k]
+        assert (conv(x, w, bias).get() == conv(x, w, cupy().asarray(bias.get())).get()).all()

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from on_gpu import offline_builder, plain
@@ -10,9 +11,12 @@ import cudnn_select
 from cudnn_select.activations import FUNCTIONS
 from cudnn_select.candidates import registry
 from cudnn_select.candidates.direct import sliding, tiled
+from cudnn_select.candidates.direct.stencil import Stencil
+from cudnn_select.candidates.fft import solver as fft
 from cudnn_select.candidates.lowering import lower
 from cudnn_select.dtypes import DTYPES
 from cudnn_select.problem import PASSES
+from cudnn_select.program.edges import Edges
 from cudnn_select.program.epilogue import Epilogue
 from cudnn_select.program.finish import finish
 from cudnn_select.program.kernels import Source, text_of
@@ -34,10 +38,14 @@ def compile_for(source, architecture="sm_90"):
     nvrtc.destroyProgram(program)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", [name for name, each in DTYPES.items() if not each.complex])
 @pytest.mark.parametrize(
     "path",
-    [f for f in FILES if "direct" not in f.parts],
+    [
+        f
+        for f in FILES
+        if {"direct", "fft", "filtering"}.isdisjoint(f.parts) and f.name != "real.cu"
+    ],
     ids=lambda f: f.name,
 )
 def test_a_kernel_compiles(path, dtype):
@@ -96,3 +104,23 @@ def test_thin_kernels_compile(dtype, architecture, pass_, last):
 def test_each_activation_compiles(activation, dtype):
     epilogue = Epilogue(residual=True, activation=activation, wide_bias=True, variable=True)
     compile_for(Kernel(finish(plain(dtype=dtype)), epilogue=epilogue).source, "sm_75")
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64", "complex64"])
+def test_the_filters_kernels_compile(dtype, monkeypatch):
+    monkeypatch.setattr(fft, "_transform", lambda *_: SimpleNamespace(workspace_size=0))
+    builder, bordered = offline_builder(), Edges((9, 10), (0, 0), "mirror", image="uint16")
+    p = plain(c=1, k=4, kernel=3, dtype=dtype, bias=True, residual=True)
+    programs = [lower(registry.parse("fft0x8"), p, Epilogue.trial(p), builder)]
+    if p.number.complex:
+        sources = {Source(next(f for f in FILES if f.name == "real.cu"), p.number.real)}
+        sources.add(Stencil(2, 4, 1, 8).kernel(p, bordered).source)
+    else:
+        whole = bordered._replace(result="int16", exact=True, sparse=True)
+        long = plain(c=1, k=4, kernel=35, pad=17, dtype=dtype)
+        sources = {Stencil(2, 4, 4, 8).kernel(long, each).source for each in (None, whole)}
+        programs.append(fft.Fourier((0, 8)).lower(p, Epilogue(), builder, bordered))
+        line = next(f for f in FILES if f.name == "line.cu")
+        sources.add(Source(line, "float64", tuple(whole.macros.items())))
+    for source in sources.union(*(program.sources for program in programs)):
+        compile_for(source, "sm_75")

@@ -145,7 +145,7 @@ def test_casts(dtype, first, second):
     values, count = random_array(first + second, "float32"), first + second
     narrow, wide = cupy().empty(count, numpy_dtype(dtype)), cupy().empty(count, "float32")
     weights, bias = map(cupy().asarray, (values[:first], values[first:]))
-    execute(casts.narrow_both(dtype, first, second), weights, bias, narrow)
+    execute(casts.narrow_both(dtype, first, second), weights, bias, narrow, narrow[first:])
     execute(casts.widen(dtype, count), narrow, None, wide)
     assert (wide.get() == values.astype(narrow.dtype).astype("float32")).all()
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from cudnn_select import Cache, Conv1d, Conv2d, Conv3d, ConvTranspose1d, CudnnSelectError
+from cudnn_select.calls import scalars
 from cudnn_select.geometry import Geometry
 from cudnn_select.policy import parse_size
 from cudnn_select.runtime.arrays import is_channels_last
@@ -121,3 +122,62 @@ def test_memory_order_is_read_from_the_strides(default):
     first, last = np.empty((2, 3, 4, 5)), np.empty((2, 4, 5, 3)).transpose(0, 3, 1, 2)
     assert [order(a) for a in (first, first[:, ::-1, ::2], last, last[..., ::-2])] == [0, 0, 1, 1]
     assert order(first[:, :1]) == order(last[:, :, :1, :1]) == default
+
+
+class Named(Conv2d):
+    def __init__(self, name, stride):
+        super().__init__(stride=stride)
+        self.name, self.stride = name, stride
+
+    def forward(self, x):
+        return self.name, x
+
+
+class Further(Named):
+    def forward(self, x):
+        return super().forward(2 * x)
+
+
+def test_a_subclass_keeps_its_attributes_its_forward_and_its_repr():
+    layer = Named("edges", 2)
+    for each in (layer, copy.copy(layer), copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
+        assert (each(1), each.stride, repr(each)) == (("edges", 1), 2, "Named(stride=(2, 2))")
+    assert Further("more", 1)(1) == ("more", 2)
+
+
+def test_arguments_can_be_read_but_not_changed():
+    conv = Conv2d(stride=np.array(2), workspace_limit="9" * 400)
+    assert (conv.stride, conv.groups, conv.algo, conv.allow_tf32) == ((2, 2), 1, "timed", False)
+    with pytest.raises(CudnnSelectError, match="make another layer with stride=3"):
+        conv.stride = 3
+    assert not hasattr(conv, "strides")
+
+
+@pytest.mark.parametrize(
+    ("call", "said"),
+    [
+        (lambda: Conv2d(strides=2), "Did you mean 'stride'"),
+        (lambda: Conv2d()(1, 2, act="relu"), "unknown argument 'act'"),
+        (lambda: Conv2d().backward_data(1, 2, 3, bias=1), "unknown argument 'bias'"),
+        (lambda: Conv2d().prepare("forward", 1, 2, "float32", layout="NHWC"), "'layout'"),
+        (lambda: Conv2d(stride=np.array(1.5)), "stride takes ints"),
+        (lambda: Conv2d(padding=[np.array(1.5), 1]), "padding takes ints"),
+        (lambda: Conv2d(time_budget=10**400), "must be finite"),
+        (lambda: Conv2d()(1, 2, alpha=10**400), "must be finite"),
+        (lambda: Conv2d(time_budget=np.float32("inf")), "must be finite"),
+        (lambda: Conv2d()(1, 2, alpha=np.float16("inf")), "must be finite"),
+        (lambda: Conv2d(padding=2**32).output_shape((1, 1, 4, 4), (1, 1, 1, 1)), "too large"),
+        (lambda: Conv2d(cache="choices"), "must be a Cache"),
+        (lambda: Cache("~nobody-at-all/choices"), "home folder"),
+    ],
+)
+def test_each_of_these_is_an_error_of_ours(call, said):
+    with pytest.raises(CudnnSelectError, match=said):
+        call()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("kind", [np.float16, np.float32])
+def test_a_narrow_numpy_number_is_taken_without_a_warning(kind):
+    assert Conv2d(time_budget=kind(0.5)).time_budget == 0.5
+    assert scalars.checked(kind(0.5), "alpha") == 0.5

@@ -187,3 +187,16 @@ def test_a_dropped_candidate_keeps_nothing_of_the_callers_alive():
         assert caller()() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.anywhere
+def test_one_disturbed_slice_does_not_rule_an_engine_out(monkeypatch):
+    from on_gpu import builder, first_precompiled, plain
+
+    from cudnn_select.candidates import registry
+    from cudnn_select.tuning.search import bounds
+
+    times = iter([Timing(3e-3, 0), Timing(2e-5, 0)])
+    monkeypatch.setattr(bounds.timer, "first_call", lambda _: next(times))
+    solver = registry.parse(first_precompiled(p := plain(), "")).solver
+    assert bounds.Bounds(p, builder(), 0.01)._seconds(solver, p) == 2e-5

@@ -97,6 +97,7 @@ def test_equal_layers_are_merged_pass_by_pass(tmp_path):
 def test_the_built_in_workloads():
     assert {name: len(load.settled(load.read(name))) for name in load.BUILT_IN} == {
         "depthwise": 9,
+        "filters": 19,
         "irregular": 18,
         "resnet50": 23,
     }

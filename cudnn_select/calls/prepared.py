@@ -20,6 +20,7 @@ from ..runtime.memory import WORKSPACE_ALIGNMENT
 from ..tuning.audition import Ready
 from . import dispatch, scalars
 from .binding import Binding, common_dtype
+from .fixed import spectrum_of
 from .routes import Extra, Request, Route
 
 _NAMES = "a", "b", "out", "bias"
@@ -40,11 +41,20 @@ class Prepared:
         by "adaptive" before it has tuned. Preparing again later may find a better one.
     """
 
-    def __init__(self, binding: Binding, factors: tuple[Array | None, Array | None]) -> None:
+    def __init__(
+        self,
+        binding: Binding,
+        factors: tuple[Array | None, Array | None],
+        fixed_w: Array | None = None,
+    ) -> None:
         self._binding, self._token, self._last = binding, object(), threading.local()
         self._changing: set[str] = set()
         ready = binding.choose()
-        self.choice, self.workspace = ready.choice, ready.executable.program.workspace
+        self._spectrum = (
+            None if fixed_w is None else spectrum_of(fixed_w, binding, ready.executable)
+        )
+        executable = self._fixed(ready.executable)
+        self.choice, self.workspace = ready.choice, executable.program.workspace
         self.settled, self._review_after = ready.review_after is None, ready.review_after
         self.shape: Shape = binding.forms[2].shape
         self._device, self._biased = ready.executable.context.device, binding.problem.bias
@@ -56,7 +66,7 @@ class Prepared:
         )
         self._pointers = (alpha_at, beta_at) if epilogue.variable else None
         # By the state that a thread holds, which outlives the thread.
-        self._executables = {this_thread.state: ready.executable}
+        self._executables = {this_thread.state: executable}
 
     def __repr__(self) -> str:
         return f"<Prepared {self._binding.problem}: {self.choice.name}>"
@@ -174,8 +184,13 @@ class Prepared:
         self._require_device()
         if (state := this_thread.state) not in self._executables:
             with relaxed_capture():
-                self._executables[state] = self._binding.again(self.choice).executable
+                self._executables[state] = self._fixed(self._binding.again(self.choice).executable)
         return self._executables[state]
+
+    def _fixed(self, executable: Executable) -> Executable:
+        if self._spectrum is None or (make := executable.program.fixed) is None:
+            return executable
+        return Executable(make().program, executable.context).reading(self._spectrum)
 
     def _varies(self, request: Request) -> bool:
         return False

@@ -10,6 +10,7 @@ from typing import Any
 
 from ..errors import ArgumentError, ArgumentTypeError
 from ..lowlevel.driver import relaxed_capture
+from ..policy import is_finite
 from ..program.executable import scalar_writer
 from ..runtime import foreign, memory
 from ..runtime.arrays import Array
@@ -26,7 +27,7 @@ _STEP, _LEAST = 16, 2.0**-24
 def checked(value: Scalar, name: str) -> float | None:
     """The number, or None for an array."""
     if type(value) is float or isinstance(value, Real):
-        if not math.isfinite(value):
+        if not is_finite(value):
             raise ArgumentError(f"{name} must be finite, not {value}")
         return float(value)
     if not foreign.is_gpu_array(value):

@@ -43,6 +43,12 @@ def solving(problem: Problem, builder: Builder, plain_share: float = _OF_PEAK / 
     return _LAUNCH + max(arithmetic, memory) + 0.2 * min(arithmetic, memory)
 
 
+def directly(p: Problem, builder: Builder) -> float:
+    """A hopeful time for whatever multiplies every tap, our single-channel kernels included."""
+    plain = p.flops / (_OF_PEAK * builder.hardware.rate(p.number.sums, False))
+    return min(solving(p, builder), _LAUNCH + max(plain, _moving(p.traffic, builder)))
+
+
 def as_ranked(p: Problem, builder: Builder) -> float:
     """The likely time of cuDNN's first choice, which is far from the best on thin layers."""
     seconds, channels = solving(p, builder, _OF_PEAK / 8), (p.c // p.groups, p.k // p.groups)

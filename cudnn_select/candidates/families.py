@@ -19,17 +19,21 @@ from .candidate import Builder, Candidate, Chain, chain_name, innermost
 from .cudnn.barred import is_ordinary
 from .cudnn.classic import ClassicAlgorithm, ranked_algorithms
 from .cudnn.engine import CudnnEngine, compiles, fuses, graph_of, ranked_engines
+from .direct import stencil
+from .fft import solver as fft
 from .lowering import lower, stand_in
 from .registry import FUSED, REWRITES, SOLVERS, kinds_in
 from .rewrites import pad
 from .rewrites.pad import Pad
+from .rewrites.real import Real
 from .rewrites.split import split_if_huge, splits
 from .rewrites.transpose import Transpose
 
 
 def needed_chain(problem: Problem) -> Chain:
     """What cuDNN needs to take the problem at all. Only transposed layers crop their input."""
-    return (Pad(),) if any(after < 0 for _, after in problem.padding) else ()
+    crops = any(after < 0 for _, after in problem.padding)
+    return (*[Real()] * problem.number.complex, *[Pad()] * crops)
 
 
 def in_cudnn_order(
@@ -56,7 +60,8 @@ def as_cudnn_ranks(p: Problem, builder: Builder) -> Iterator[Candidate]:
 
 def as_classic_ranks(problem: Problem, builder: Builder) -> Iterator[Candidate]:
     """Get's ranking; then that for the other memory order, since some dtypes have only one."""
-    for chain in ((), (Transpose(),)):
+    real: Chain = (Real(),) * problem.number.complex
+    for chain in (real, (*real, Transpose())):
         for algorithm in ranked_algorithms(innermost(chain, problem), builder):
             yield Candidate(chain, algorithm)
 
@@ -93,7 +98,15 @@ class Family:
         """Those that do not come from cuDNN, likeliest first."""
         kinds = () if self.fused else SOLVERS.values()
         solvers = (s for kind in kinds for s in kind.propose(self.inner, self.chain, self.builder))
-        return [Candidate(self.chain, solver) for solver in solvers]
+        found = [Candidate(self.chain, solver) for solver in solvers]
+        if self.chain and not self.fused and self.chain == needed_chain(self.problem):
+            native = (
+                each
+                for kind in (fft, stencil)
+                for each in kind.propose(self.problem, (), self.builder)
+            )
+            found[:0] = (Candidate((), each) for each in native)
+        return found
 
     @cached_property
     def engines(self) -> Iterator[Candidate]:
@@ -162,6 +175,7 @@ def split_to_fit(
 def safer_than(candidate: Candidate, p: Problem, builder: Builder) -> list[Candidate]:
     """For one of cuDNN's on unusual geometry: no padding at all, or its plainest engines."""
     chain, solver = candidate
+    chain += (Real(),) * innermost(chain, p).number.complex
     inner = innermost(chain, p)
     if is_ordinary(inner) or not isinstance(solver, CudnnEngine | ClassicAlgorithm):
         return []

@@ -10,9 +10,11 @@ from ..problem import Problem
 from . import estimate
 from .candidate import Builder, Candidate
 from .cudnn.engine import compiles
+from .direct import stencil
 from .direct.depthwise import Tile
 from .direct.thin.sides import Thin
 from .families import Family, as_cudnn_ranks, families
+from .fft import solver as fft
 from .gemm import MatrixProduct
 
 _FOLDS = 2  # of each kind
@@ -36,6 +38,15 @@ def likeliest(p: Problem, builder: Builder) -> Iterator[Candidate]:
         hopeful = estimate.solving(inner, builder)
         return family.estimate + (0 if inner.wide else estimate.as_ranked(inner, builder) - hopeful)
 
+    stencils = [each for each in plain.own if isinstance(each.solver, stencil.Stencil)]
+    if (
+        stencils
+        and (not tiles or math.prod(p.kernel) > 64)
+        and (p.k == p.c or stencil.seconds(p, builder) < to_beat)
+    ):
+        tiles, to_beat = stencils + tiles, stencil.seconds(p, builder)
+    if fft.seconds(p, builder) < min(to_beat, 2 * estimate.directly(p, builder)):
+        yield from (each for each in plain.own if isinstance(each.solver, fft.Fourier))
     if _suits_thin_kernels(p):
         yield from (each for each in plain.own if isinstance(each.solver, Thin))
     for family in sorted((each for each in others if each.chain), key=likely)[:4]:

@@ -17,8 +17,11 @@ from .candidate import Builder, Candidate, Solver, innermost
 from .cudnn.classic import ClassicAlgorithm
 from .cudnn.engine import CudnnEngine, ranked_engines
 from .direct import mma
+from .direct.stencil import Stencil
+from .fft.solver import Fourier
 from .rewrites.fold import Fold
 from .rewrites.pad import Pad
+from .rewrites.real import Real
 from .rewrites.recipe import Copy, Place, Recipe
 
 
@@ -62,7 +65,9 @@ def lower_within_limit(
 
 
 def stand_in(solver: Solver, p: Problem, builder: Builder) -> Candidate | None:
-    """What runs in place of one of cuDNN's solvers on a problem that none of them takes."""
+    """What runs in place of a solver on a problem that none of its kind takes."""
+    if p.number.complex:
+        return None if isinstance(solver, Fourier | Stencil) else Candidate((Real(),), solver)
     if p.wide and isinstance(solver, CudnnEngine | ClassicAlgorithm):  # they would round it
         chain = () if mma.applies(p) else (Fold("block", (1,) * p.rank),)
         return Candidate(chain, mma.fitted(innermost(chain, p), builder))

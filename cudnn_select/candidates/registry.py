@@ -9,16 +9,17 @@ from ..errors import ArgumentError
 from . import gemm
 from .candidate import Candidate, Rewrite, Solver
 from .cudnn import classic, engine
-from .direct import mma, sliding, tiled
+from .direct import mma, sliding, stencil, tiled
 from .direct.thin import contract, expand, outer
-from .rewrites import flip, fold, pad, split, subsample, transpose
+from .fft import solver as fft
+from .rewrites import flip, fold, pad, real, split, subsample, transpose
 
 T = TypeVar("T")
 
 #: Modules with `parse(name)` and `propose(problem, rewrites, builder)`, tried beside cuDNN's
 #: engines. Stored searches record these keys; to have a kind timed again, give it a new one.
-SOLVERS = {"gemm": gemm, "sliding": sliding, "depthwise": tiled, "mma": mma}
-SOLVERS |= {"expand": expand, "contract": contract, "outer": outer}
+SOLVERS = {"fft": fft, "gemm": gemm, "sliding": sliding, "depthwise": tiled, "mma": mma}
+SOLVERS |= {"expand": expand, "contract": contract, "outer": outer, "stencil": stencil}
 #: Modules with `parse(name)` and `propose(problem)`, which yields chains of rewrites.
 REWRITES = {"subsample": subsample, "transpose": transpose, "flip": flip, "pad": pad, "fold": fold}
 
@@ -47,7 +48,7 @@ def parse(name: str) -> Candidate:
     *rewrites, solver = name.split("/")
     if len(rewrites) > _MOST_REWRITES:
         raise ArgumentError(f"a name has at most {_MOST_REWRITES} rewrites, not {len(rewrites)}")
-    rewrite_parsers = [module.parse for module in (split, *REWRITES.values())]
+    rewrite_parsers = [module.parse for module in (split, real, *REWRITES.values())]
     solver_parsers = [module.parse for module in (engine, classic, *SOLVERS.values())]
     chain = tuple(_parse_part(part, rewrite_parsers, "a rewrite") for part in rewrites)
     return Candidate(chain, _parse_part(solver, solver_parsers, "an engine, algorithm or kernel"))

@@ -66,7 +66,14 @@ def export(
 ) -> None:
     """Write every stored search as one JSON file, without compiled code."""
     require_writable(file)
-    text = _open(cache).export_text()
+    opened = _open(cache)
+    if file is not None and file.is_file() and file.stat().st_size and not opened.entries():
+        raise ArgumentError(
+            f"there are no stored searches in {opened.path}; {file} is left as it is"
+        )
+    if cache is not None and opened.path and not opened.path.is_dir():
+        raise ArgumentError(f"there is no cache in {opened.path}")
+    text = opened.export_text()
     if file is None or str(file) == "-":
         print(text, end="")
     elif file.exists() and not file.is_file():  # a pipe or a device cannot be renamed over

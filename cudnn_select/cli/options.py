@@ -19,7 +19,7 @@ from ..problem import Shape
 from ..tuning import algo as algos
 from ..tuning.cache import Cache, cache_for, shared_cache
 from ..workloads import load
-from ..workloads.fields import FieldError, parse_field, parse_layer
+from ..workloads.fields import REQUIRED, FieldError, parse_field, parse_layer
 from ..workloads.layer import Layer
 from .output import Job
 
@@ -43,7 +43,7 @@ class WorkloadFlags:
         str | None,
         typer.Argument(help=f"{', '.join(load.BUILT_IN)}, a CSV file or an ONNX model."),
     ] = None
-    dtype: Annotated[str | None, _whole("float16, bfloat16, float32 (default) or float64.")] = None
+    dtype: Annotated[str | None, _whole("float32 (default), float16, complex64...")] = None
     layout: Annotated[str | None, _whole("NCHW (default) or NHWC.")] = None
     memory_order: Annotated[str | None, _whole("NCHW or NHWC, if it is not the layout.")] = None
     batch: Annotated[str | None, _whole("The batch size.", "--batch", "--n", metavar="N")] = None
@@ -103,6 +103,11 @@ class WorkloadFlags:
             raise ArgumentError(
                 f"name a workload ({', '.join(load.BUILT_IN)} or a file), or describe one layer, "
                 "as in --batch 8 --c 3 --size 224x224 --k 64 --kernel 7 --stride 2 --padding 3"
+            )
+        if missing := [f"--{name}" for name in REQUIRED if name not in cells]:
+            raise ArgumentError(
+                f"{', '.join(missing)} must be given too: a layer needs --c (input channels), "
+                "--size (of the input), --k (output channels) and --kernel"
             )
         return [parse_layer(cells | {"n": self.batch or ""})]
 

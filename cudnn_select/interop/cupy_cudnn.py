@@ -32,7 +32,7 @@ __all__ = [
 
 NCHW, NHWC = int(TensorFormat.NCHW), int(TensorFormat.NHWC)
 
-_Geometry = tuple[Sequence[int], Sequence[int], Sequence[int], int]
+_Geometry = tuple[Sequence[int], Sequence[int], Sequence[int] | None, int]
 _Options = tuple[bool, bool, str, int]
 
 _max_workspace_size = 8 * 2**20  # CuPy's default
@@ -69,7 +69,7 @@ def _layer(
         output_padding is not None,
         padding=per_axis(pad, "pad", rank, 0),
         stride=per_axis(stride, "stride", rank, 1),
-        dilation=per_axis(dilation, "dilation", rank, 1),
+        dilation=per_axis(1 if dilation is None else dilation, "dilation", rank, 1),
         output_padding=output_padding or 0,
         groups=groups,
         layout=TensorFormat(layout).name,
@@ -106,7 +106,7 @@ def convolution_forward(
     y: Array,
     pad: Sequence[int],
     stride: Sequence[int],
-    dilation: Sequence[int],
+    dilation: Sequence[int] | None,
     groups: int,
     *,
     auto_tune: bool,
@@ -128,7 +128,7 @@ def convolution_backward_data(
     y: Array,
     pad: Sequence[int],
     stride: Sequence[int],
-    dilation: Sequence[int],
+    dilation: Sequence[int] | None,
     groups: int,
     *,
     deterministic: bool,
@@ -156,7 +156,10 @@ def _backward_data(
     if (expected := conv.output_shape(y.shape, w.shape)) != x.shape:
         raise ArgumentError(f"x has shape {x.shape}, but y and W need {expected}")
     space, rank = slice(2, None) if options[3] == NCHW else slice(1, -1), w.ndim - 2
-    steps = (per_axis(values, "the geometry", rank, 0) for values in geometry[:3])
+    steps = (
+        per_axis(1 if values is None else values, "the geometry", rank, 0)
+        for values in geometry[:3]
+    )
     axes = zip(y.shape[space], w.shape[space], *steps, strict=True)
     extra = tuple((size + 2 * p - d * (r - 1) - 1) % s for size, r, p, s, d in axes)
     _layer(w, geometry, options, extra)(x, w, b, out=y)
@@ -168,7 +171,7 @@ def convolution_backward_filter(
     gW: Array,
     pad: Sequence[int],
     stride: Sequence[int],
-    dilation: Sequence[int],
+    dilation: Sequence[int] | None,
     groups: int,
     *,
     deterministic: bool,

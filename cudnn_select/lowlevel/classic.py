@@ -8,12 +8,19 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from enum import Enum
+from numbers import Integral
 from typing import Any, NamedTuple
 
-from ..errors import ArgumentError, CudnnError, UnsupportedError
+from ..errors import ArgumentError, ArgumentTypeError, CudnnError, UnsupportedError
 from ..problem import Pass, as_pass
 from .descriptors import ConvolutionDescriptor, FilterDescriptor, TensorDescriptor
-from .enums import BackwardDataAlgorithm, BackwardFilterAlgorithm, ForwardAlgorithm, MathType
+from .enums import (
+    BackwardDataAlgorithm,
+    BackwardFilterAlgorithm,
+    DataType,
+    ForwardAlgorithm,
+    MathType,
+)
 from .handle import Handle
 from .library import call, ffi, status_name
 from .native import Buffer, pointer_to, scalar
@@ -79,6 +86,10 @@ class Convolution:
     y: TensorDescriptor
 
     def _descriptors(self, pass_: Pass) -> list[Any]:
+        if self.x.dtype == DataType.DOUBLE and self.conv.compute_type != DataType.DOUBLE:
+            raise ArgumentError(
+                'float64 tensors need ConvolutionDescriptor(compute_type="float64")'
+            )
         tensors = self.x, self.w, self.y
         a, b, out = (tensors[i].pointer for i in _CALLS[pass_].order)
         return [a, b, self.conv.pointer, out]
@@ -128,11 +139,11 @@ class Convolution:
         tail = _workspace(workspace, workspace_size)
         return self._rank(pass_, "cudnnFindConvolution{}AlgorithmEx", head + out, *tail)
 
-    def workspace_size(self, pass_: str, algorithm: int) -> int:
+    def workspace_size(self, pass_: str, algorithm: int | AlgorithmResult) -> int:
         """The bytes that `algorithm` needs under the descriptor's current math type."""
         pass_, size = as_pass(pass_), ffi.new("size_t *")
         function = f"cudnnGetConvolution{_CALLS[pass_].stem}WorkspaceSize"
-        number = _number(pass_, algorithm)
+        number = self._number(pass_, algorithm)
         call(function, self.handle.pointer, *self._descriptors(pass_), number, size)
         if size[0] >= _LARGEST_WORKSPACE:
             raise UnsupportedError(f"{ALGORITHMS[pass_](number)} cannot run this convolution")
@@ -164,6 +175,22 @@ class Convolution:
         within = "" if limit is None else f" within {limit} bytes of workspace"
         raise UnsupportedError(f"no classic algorithm runs this {pass_} pass{within}")
 
+    def _number(self, pass_: Pass, algorithm: int | AlgorithmResult) -> int:
+        if isinstance(algorithm, AlgorithmResult):
+            if algorithm.math_type != self.conv.math_type:
+                raise ArgumentError(
+                    f"this result holds for {algorithm.math_type.name}; set conv.math_type to "
+                    "that, or pass its .algorithm"
+                )
+            algorithm = algorithm.algorithm
+        if not isinstance(algorithm, Integral):
+            raise ArgumentTypeError(
+                f"algorithm must be one of {ALGORITHMS[pass_].__name__}, not {algorithm!r}"
+            )
+        if isinstance(algorithm, Algorithm) and not isinstance(algorithm, ALGORITHMS[pass_]):
+            raise ArgumentError(f"{algorithm!r} is not an algorithm of the {pass_} pass")
+        return int(algorithm)
+
     def _operands(self, pass_: Pass, *buffers: Buffer) -> tuple[list[Any], list[Any]]:
         a, b, conv, out = self._descriptors(pass_)
         data = [pointer_to(buffers[i], "xwy"[i]) for i in _CALLS[pass_].order]
@@ -172,7 +199,7 @@ class Convolution:
     def run(
         self,
         pass_: str,
-        algorithm: int,
+        algorithm: int | AlgorithmResult,
         x: Buffer,
         w: Buffer,
         y: Buffer,
@@ -194,7 +221,7 @@ class Convolution:
             self.handle.pointer,
             scalar(alpha, dtype),
             *head,
-            _number(pass_, algorithm),
+            self._number(pass_, algorithm),
             *_workspace(workspace, workspace_size),
             scalar(beta, dtype),
             *out,
@@ -226,12 +253,6 @@ class Convolution:
         read = scalar(alpha, dtype), source.pointer, pointer_to(data, "the input")
         written = scalar(beta, dtype), target.pointer, pointer_to(out, "the output")
         call(function, self.handle.pointer, *read, *written)
-
-
-def _number(pass_: Pass, algorithm: int) -> int:
-    if isinstance(algorithm, Algorithm) and not isinstance(algorithm, ALGORITHMS[pass_]):
-        raise ArgumentError(f"{algorithm!r} is not an algorithm of the {pass_} pass")
-    return algorithm
 
 
 def _workspace(workspace: Buffer, size: int | None) -> tuple[Any, int]:

@@ -60,6 +60,9 @@ def _load_part(folder: Path, part: str) -> None:
     try:
         _kept_open.append(ctypes.CDLL(str(path) if beside else path.name))
     except OSError as error:
+        if "libcuda.so" in str(error):  # as 9.28 does
+            message = f"the cuDNN in {folder} needs NVIDIA's driver, which is not installed"
+            raise InstallationError(f"{message}; 9.19 and 9.29 rank engines without it") from error
         raise _broken(f"in {folder}, {error}") from error
 
 

@@ -116,7 +116,11 @@ def dtype_name(dtype: Any) -> str:
 
 
 def data_type(dtype: Any) -> DataType:
-    return dtype if isinstance(dtype, DataType) else DataType[DTYPES[dtype_name(dtype)].cudnn]
+    if isinstance(dtype, DataType):
+        return dtype
+    if (number := DTYPES[dtype_name(dtype)]).complex:
+        raise ArgumentTypeError(f"cuDNN has no {number.name}; the layers, such as Conv2d, take it")
+    return DataType[number.cudnn]
 
 
 def sum_type(dtype: DataType) -> DataType:

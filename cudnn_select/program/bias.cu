@@ -9,7 +9,7 @@ struct Channels {
     int small, lanes;
 };
 
-// Both kernels write one row of partial sums for each blockIdx.y, in a fixed order.
+// Each kernel writes one row of partial sums for each blockIdx.y, in a fixed order.
 
 // inner is 1: `lanes` threads lie across the channels, and the others down the rows.
 KERNEL sum_rows(Operands o, Channels s) {
@@ -52,4 +52,16 @@ KERNEL sum_planes(Operands o, Channels s) {
     }
     sum = block_sum(sum, sums);
     if (threadIdx.x == 0) ((Real *)o.out)[Wide(blockIdx.y) * s.channels.value + blockIdx.x] = sum;
+}
+
+// The same for one part of a complex channel.
+KERNEL sum_pairs(Operands o, Channels s) {
+    __shared__ Real sums[THREADS];
+    Real sum = 0;
+    for (Wide i = blockIdx.y * THREADS + threadIdx.x; i < s.outer * s.inner; i += Wide(gridDim.y) * THREADS) {
+        const Wide offset = i + (i / s.inner * (s.channels.value - 1) + blockIdx.x / 2) * s.inner;
+        sum += widen(o.in[2 * offset + blockIdx.x % 2]);
+    }
+    sum = block_sum(sum, sums);
+    if (threadIdx.x == 0) ((Real *)o.out)[Wide(blockIdx.y) * gridDim.x + blockIdx.x] = sum;
 }

@@ -26,6 +26,12 @@ def bias_gradient(
 ) -> Program:
     """Sums its first input over all axes but the channels, with the same bits on every run."""
     outer, channels, inner = axes = around_channels(shape, channels_last)
+    if (number := DTYPES[dtype]).complex:
+        if inner == 1:
+            return bias_gradient(number.real, number.real, (outer, 2 * channels), True, epilogue)
+        parts = max(1, min(ceil_div(outer * inner, 4 * THREADS), ENOUGH_BLOCKS))
+        call = _call("sum_pairs", number.real, 1, (2 * channels, parts), axes, 1)
+        return summed(Kernel(call, out=WORKSPACE), dtype, channels, parts, epilogue)
     vector = widest_vector(DTYPES[dtype].itemsize, ALIGNMENT, channels if inner == 1 else inner)
     if inner == 1:
         lanes = min(channels // vector, 32)

@@ -10,15 +10,16 @@ from dataclasses import replace
 from typing import Any
 
 from ..lowlevel.cublas import Gemm
-from ..problem import OPERANDS
-from ..runtime import compiler
+from ..problem import ALIGNMENT, OPERANDS
+from ..runtime import compiler, streams
 from ..runtime.context import Context, current_context
 from ..runtime.cuda import cupy
+from ..runtime.memory import Block
 from .epilogue import PLAIN, Epilogue
 from .finish import WRITE_SCALARS
 from .kernels import KernelCall, text_of
 from .replay import Replays
-from .steps import OUT, A, B, Blas, Classic, Cudnn, Kernel, Program, Step
+from .steps import OUT, A, B, Blas, Classic, Cudnn, Fft, Kernel, Program, Step
 
 #: Of the two inputs, the output, the bias (0 for none) and the workspace. For an epilogue that has
 #: a residual or is variable, also of the residual and of the factors of alpha and beta.
@@ -80,14 +81,17 @@ def _cudnn(step: Cudnn, context: Context) -> _Launcher:
     x, dx, w, dw, y, dy, r, dr = _by_role(step)
     if step.epilogue.bias is None:
         return lambda _, at: execute(handle, (at[x] + dx, at[w] + dw, at[y] + dy, at[r] + dr))
-    m, dm, dz = map(int, (*step.bias, step.out.offset))
-    if step.epilogue.residual:
-        return lambda _, at: execute(
-            handle, (at[x] + dx, at[w] + dw, at[y] + dy, at[m] + dm, at[5] + dz, at[r] + dr)
-        )
-    return lambda _, at: execute(
-        handle, (at[x] + dx, at[w] + dw, at[y] + dy, at[m] + dm, at[r] + dr)
-    )
+    m, dm, dz, adds = *map(int, (*step.bias, step.out.offset)), step.epilogue.residual
+
+    def launch(stream: int, at: Addresses) -> None:
+        room, bias = at[r] + dr, at[m] + dm
+        if bias % ALIGNMENT:
+            streams.copy(room + step.spare, bias, step.bias_bytes, stream)
+            bias = room + step.spare
+        more = (bias, at[5] + dz, room) if adds else (bias, room)
+        execute(handle, (at[x] + dx, at[w] + dw, at[y] + dy, *more))
+
+    return launch
 
 
 def _classic(step: Classic, context: Context) -> _Launcher:
@@ -114,11 +118,18 @@ def _blas(step: Blas, context: Context) -> _Launcher:
     return launch
 
 
+def _fft(step: Fft, context: Context) -> _Launcher:
+    run = step.transform.launch
+    i, di, k, dk, r, dr = map(int, (*step.a, *step.out, *step.workspace))
+    return lambda stream, at: run(stream, at[i] + di, at[k] + dk, at[r] + dr)
+
+
 _BINDERS: dict[type[Step], Callable[[Any, Context], _Launcher]] = {
     Kernel: _kernel,
     Cudnn: _cudnn,
     Classic: _classic,
     Blas: _blas,
+    Fft: _fft,
 }
 
 
@@ -130,16 +141,35 @@ class Executable:
 
     __slots__ = ("__weakref__", "_graphs", "_launchers", "_replays", "context", "program")
 
-    def __init__(self, program: Program, context: Context, *, replay: bool = False) -> None:
+    def __init__(
+        self,
+        program: Program,
+        context: Context,
+        *,
+        replay: bool = False,
+        sightings: int | None = None,
+    ) -> None:
         self.program, self.context = program, context
         self._launchers = [_BINDERS[type(step)](step, context) for step in program.steps]
-        self._replays = Replays() if replay and len(program.steps) <= _MOST_REPLAYED else None
+        self._replays = (
+            Replays(sightings) if replay and len(program.steps) <= _MOST_REPLAYED else None
+        )
         self._graphs = self._replays.graphs if self._replays else {}
 
     def swapped(self) -> Executable:
         """The same, with its two inputs the other way round."""
         program = replace(self.program, steps=self.program.placed(B, A, OUT))
         return Executable(program, self.context, replay=bool(self._replays))
+
+    def reading(self, block: Block) -> Executable:
+        """The same, with `block` in the place of its second input."""
+
+        def redirected(launcher: _Launcher) -> _Launcher:
+            return lambda stream, at: launcher(stream, (at[0], block.ptr, *at[2:]))
+
+        other = Executable(self.program, self.context, replay=True)
+        other._launchers = list(map(redirected, other._launchers))
+        return other
 
     def linear(self) -> Executable:
         """The same, but for the activation in our own kernels."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import sys
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -13,7 +12,7 @@ from typing import Any
 from ..lowlevel.driver import relaxed_capture
 from ..lowlevel.native import Native
 from ..policy import OFF
-from ..runtime import capture
+from ..runtime import capture, threads
 from ..runtime.context import Context
 from ..runtime.cuda import cupy
 
@@ -42,18 +41,17 @@ def _destroy(address: int) -> None:
 
 
 def may_capture() -> bool:
-    """Synchronizing the device fails during any capture, so no other thread may be there to try."""
-    alone = len(sys._current_frames().keys() - capture.own_threads()) == 1
-    return alone and os.environ.get(VARIABLE, "on").strip().lower() not in OFF
+    return os.environ.get(VARIABLE, "on").strip().lower() not in OFF and threads.is_alone()
 
 
 class Replays:
     """The graphs of one executable, by their addresses."""
 
-    def __init__(self) -> None:
+    def __init__(self, sightings: int | None = None) -> None:
         self.graphs: dict[object, _Graph] = {}
         self._seen: dict[object, int] = {}
-        self._due: float = _SIGHTINGS
+        self._dropped: deque[object] = deque(maxlen=16)
+        self._due: float = sightings or _SIGHTINGS
 
     def is_due(self, at: object) -> bool:
         seen = self._seen
@@ -65,6 +63,9 @@ class Replays:
     def record(self, at: Any, launch: Callable[[int, Any], None], context: Context) -> None:
         """Capture `launch` on a stream of our own. Whatever goes wrong leaves the plain loop."""
         self._seen.pop(at, None)
+        if at in self._dropped:  # so that too many recurring addresses do not keep us capturing
+            self._dropped.clear()
+            self._due *= 2
         if not may_capture():
             self._due = min(2 * self._due, 32 * _SIGHTINGS)
             return
@@ -89,4 +90,4 @@ class Replays:
             oldest, its = _recorded.popleft()
             if owner := oldest():
                 owner.graphs.pop(its, None)
-                owner._due *= 2  # so that too many recurring addresses do not keep us capturing
+                owner._dropped.append(its)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import NamedTuple
 
 from ..lowlevel import Convolution, Plan
 from ..lowlevel.cublas import Product
-from ..problem import Pass
+from ..lowlevel.cufft import Transform
+from ..problem import ALIGNMENT, Pass, round_up
 from .epilogue import PLAIN, Epilogue
 from .kernels import KernelCall, Source
 
@@ -25,7 +27,7 @@ class Buffer(IntEnum):
 
 
 class Ref(NamedTuple):
-    buffer: Buffer
+    buffer: int  # a `Buffer`, until programs are joined
     offset: int = 0  # bytes
 
     def plus(self, offset: int) -> Ref:
@@ -65,6 +67,12 @@ class Cudnn(Step):
 
     pass_: Pass
     plan: Plan
+    bias_bytes: int = 0
+
+    @property
+    def spare(self) -> int:
+        """Where in the workspace a bias is copied to if it is less aligned than the plan needs."""
+        return round_up(self.plan.workspace_size, ALIGNMENT)
 
 
 @dataclass(frozen=True)
@@ -84,6 +92,21 @@ class Blas(Step):
     room: int
 
 
+@dataclass(frozen=True)
+class Fft(Step):
+    """From `a` to `out`."""
+
+    transform: Transform
+
+
+class Fixed(NamedTuple):
+    """`first` makes `size` bytes from the weights, once, and `program` reads those instead."""
+
+    first: Program
+    size: int
+    program: Program
+
+
 class Flaw(NamedTuple):
     """Why a program's results cannot be trusted."""
 
@@ -100,6 +123,7 @@ class Program:
     workspace: int = 0  # bytes
     notes: tuple[str, ...] = ()
     suspect: Flaw | None = None  # what its engine is known to do on such problems
+    fixed: Callable[[], Fixed] | None = None  # if weights that never change make it quicker
 
     def placed(
         self, a: Ref, b: Ref, out: Ref, workspace: Ref = WORKSPACE, bias: Ref = BIAS

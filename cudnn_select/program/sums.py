@@ -19,6 +19,7 @@ def sum_size(dtype: str) -> int:
 
 def sum_partials(dtype: str, count: int, parts: int) -> KernelCall:
     """Adds `parts` rows of `count` unrounded sums, and writes them as `dtype`."""
+    dtype, count = DTYPES[dtype].real, count * DTYPES[dtype].parts
     # Few, long sums get several threads each.
     down = min(32, max(1, parts // 4), ceil_div(ENOUGH_BLOCKS * THREADS, count))
     lane_bits = THREADS.bit_length() - down.bit_length()

@@ -31,6 +31,11 @@ def set_bytes(address: int, value: int, size: int) -> None:
     cupy().cuda.runtime.memsetAsync(address, value, size, current())
 
 
+def copy(to: int, source: int, size: int, stream: int) -> None:
+    runtime = cupy().cuda.runtime
+    runtime.memcpyAsync(to, source, size, runtime.memcpyDeviceToDevice, stream)
+
+
 def upload(address: int, values: np.ndarray[Any, Any]) -> None:
     runtime, values = cupy().cuda.runtime, np.ascontiguousarray(values)
     kind = runtime.memcpyHostToDevice

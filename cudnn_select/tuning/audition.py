@@ -194,7 +194,7 @@ class Audition:
         """A few candidates that can run, those most like the pin first."""
         p, builder = self.problem, self.builder
         groups = [in_cudnn_order(p, builder, chain) for chain in dict.fromkeys([pin.rewrites, ()])]
-        if isinstance(pin.solver, ClassicAlgorithm):
+        if isinstance(pin.solver, ClassicAlgorithm) and not p.number.complex:
             with contextlib.suppress(*_REFUSALS):
                 groups.insert(
                     0, iter([Candidate((), each) for each in ranked_algorithms(p, builder)])

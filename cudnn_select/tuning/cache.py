@@ -12,6 +12,8 @@ import json
 import math
 import os
 import re
+import uuid
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -20,12 +22,13 @@ from typing import Any
 import platformdirs
 
 from ..bounded import Bounded
-from ..errors import ArgumentError, ArgumentTypeError, warn_once
+from ..errors import ArgumentError, ArgumentTypeError, StorageError, warn_once
 from ..policy import OFF
-from ..runtime.files import PARTIAL, write_whole
+from ..runtime.files import PARTIAL, expanded, write_whole
 from .choice import Choice
 from .ranking import Effort, Ranking
 from .store.format1 import FORMAT, Entry, Key, LaterReleaseError, check_format
+from .store.ledgers import Ledgers
 from .store.neighbours import Neighbours
 from .store.plans import Plans
 from .store.verdicts import Verdicts
@@ -36,6 +39,9 @@ _LENDERS = 8  # of the nearest, that are looked at
 _FURTHEST = 256  # times the work; beyond that another size's winner says little
 _LARGEST_ENTRY = 2**24
 _LARGEST_EXPORT = 2**30
+_UNSAVED = "memory "
+
+_labelled: weakref.WeakValueDictionary[str, Cache] = weakref.WeakValueDictionary()
 
 
 def _file_name(ranking: Ranking) -> str:
@@ -76,9 +82,12 @@ class Cache:
     def __init__(self, path: str | os.PathLike[str] | None) -> None:
         if path is not None and not isinstance(path, str | os.PathLike):
             raise ArgumentTypeError(f"a Cache takes a folder's path or None, not {path!r}")
-        self.path = None if path is None else Path(path).expanduser().absolute()
+        self.path = None if path is None else expanded(path).absolute()
         self.plans, self.verdicts = Plans(self.path), Verdicts(self.path)
-        self._neighbours = Neighbours(self.path)
+        self.ledgers, self._neighbours = Ledgers(self.path), Neighbours(self.path)
+        #: Names it in compiled code, which can hold only text.
+        self.label = str(self.path or _UNSAVED + uuid.uuid4().hex)
+        _labelled.setdefault(self.label, self)
         #: The answers of the modes that do not search, which are kept only in memory.
         self.answers: Bounded[object, Choice] = Bounded(_IN_MEMORY)
         self._memory: Bounded[str, dict[str, Entry]] = Bounded(
@@ -147,6 +156,13 @@ class Cache:
             folder.mkdir(parents=True, exist_ok=True)
             write_whole(folder / _file_name(entry.ranking), _as_text(entry) + "\n")
 
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise StorageError(f"cannot change the cache in {self.path}: {error}") from error
+
     def _read_folder(self, folder: Path) -> Iterator[Entry]:
         try:
             names = sorted(name for name in os.listdir(folder) if name.endswith(".json"))
@@ -196,7 +212,7 @@ class Cache:
                 where = f", entry {number}"
                 with contextlib.suppress(LaterReleaseError):
                     entries.append(Entry.from_json(item))
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, TypeError) as error:
             raise ArgumentError(f"cannot import {path}{where}: {error}") from error
         added = 0
         for entry in entries:
@@ -206,7 +222,8 @@ class Cache:
             ):
                 trials = tuple(replace(trial, checked=False) for trial in entry.ranking.trials)
                 entry = Entry(entry.key, replace(entry.ranking, trials=trials))
-                self._write(entry)
+                with self._changing():
+                    self._write(entry)
                 self._remember(entry)
                 added += 1
         return added, len(data["entries"])
@@ -216,6 +233,10 @@ class Cache:
 
         Other files in the folder are left. Calls that are already prepared keep their choice.
         """
+        with self._changing():
+            return self._clear()
+
+    def _clear(self) -> int:
         removed = 0
         for folder in self._folders():
             for path in [*folder.glob("v*.json"), *folder.glob(f".*{PARTIAL}")]:
@@ -225,10 +246,16 @@ class Cache:
                 folder.rmdir()
         self.plans.clear()
         self.verdicts.clear()
+        self.ledgers.clear()
         self._neighbours.clear()
         self.answers.clear()
         self._memory.clear()
         return removed
+
+
+def require_cache(cache: object) -> None:
+    if cache is not None and not isinstance(cache, Cache):
+        raise ArgumentTypeError(f"cache must be a Cache, as in Cache({cache!r})")
 
 
 @functools.cache
@@ -237,6 +264,15 @@ def cache_for(setting: str | None) -> Cache:
     if setting is None:
         return Cache(platformdirs.user_cache_path("cudnn_select"))
     return Cache(None if setting.strip().lower() in OFF else setting)
+
+
+def labelled(label: str) -> Cache:
+    """The cache that has this label. An empty one stands for the shared cache."""
+    if not label:
+        return shared_cache()
+    if (found := _labelled.get(label)) is None:
+        found = _labelled[label] = Cache(None if label.startswith(_UNSAVED) else label)
+    return found
 
 
 def shared_cache() -> Cache:

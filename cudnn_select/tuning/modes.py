@@ -17,7 +17,7 @@ from ..program.epilogue import Epilogue
 from ..program.executable import Executable
 from . import algo as algos
 from .audition import RETRY_AFTER, Audition, Ready, untried, warn_of_memory
-from .cache import Cache, shared_cache
+from .cache import Cache, require_cache, shared_cache
 from .choice import Choice
 from .pacing import PACER
 from .ranking import Effort, Ranking
@@ -35,6 +35,7 @@ _LEAST_CALL = 15e-6  # seconds, on the host
 
 class Tuner:
     def __init__(self, algo: algos.AlgoArgument, policy: Policy, cache: Cache | None) -> None:
+        require_cache(cache)
         self.algos, self.policy, self._cache = algos.by_pass(algo), policy, cache
         self._once: dict[Pass, tuple[Problem, Choice]] = {}
 
@@ -116,6 +117,8 @@ def _classic_get(audition: Audition) -> Ready:
 
 
 def _classic_find(audition: Audition) -> Ready:
+    if audition.problem.number.complex:  # Find knows nothing of its real form
+        return _classic_get(audition)
     if not audition.capturing:
         try:
             with SEARCHING:

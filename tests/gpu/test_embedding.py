@@ -166,7 +166,7 @@ def test_the_calls_of_cupy_13(cp, pass_, d_layout, w_layout, bias):
     }
     options |= {} if pass_ == "forward" else {"deterministic": True}
     function = getattr(cupy_cudnn, f"convolution_{pass_}")
-    assert function(*arrays, (1, 1), (2, 2), (1, 1), 1, **options) is None
+    assert function(*arrays, (1, 1), (2, 2), None, 1, **options) is None
     assert_close(out, laid_out(blended(p, *host, 1, 0), layouts[2]), "float32")
 
 

@@ -91,3 +91,19 @@ def test_a_graph_with_an_epilogue(cp):
     workspace, residual = cp.empty(plan.workspace_size, "uint8"), case.more["residual"]
     plan.execute(handle, *tensors(case), workspace, bias=case.bias, residual=residual)
     assert_close(case.old, case.expected, p.dtype)
+
+
+def test_a_result_serves_as_its_algorithm_and_float64_names_what_it_needs(cp):
+    case = Case(plain())
+    conv = convolution(case.p)
+    result = conv.choose_algorithm("forward", ll.Preference.NO_WORKSPACE)
+    conv.run("forward", result, *tensors(case))
+    assert_close(case.old, case.expected, "float32")
+    with pytest.raises(TypeError, match="must be one of ForwardAlgorithm"):
+        conv.workspace_size("forward", "GEMM")
+    conv.conv.math_type = ll.MathType.DEFAULT_MATH
+    with pytest.raises(ValueError, match="holds for FMA_MATH"):
+        conv.workspace_size("forward", result)
+    conv.x.set(case.p.shape("x"), "float64")
+    with pytest.raises(ValueError, match='compute_type="float64"'):
+        conv.choose_algorithm("forward")

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from on_gpu import Case, builder, layer_for, plain
-from reference import assert_close, convolve, random_array
+from reference import assert_close, convolve, exactly, random_array
 from strategies import problems
 
 from cudnn_select import Cache, Conv1d, Conv2d, CudnnSelectError
@@ -174,11 +174,11 @@ def test_an_empty_batch(cp):
 @pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
 def test_the_bias_gradient(cp, layout, dtype):
     dy, conv = random_array((8, 24, 40, 24), dtype), Conv2d(layout=layout)
-    expected = dy.astype(np.float64).sum((0, 2, 3) if layout == "NCHW" else (0, 1, 2))
+    expected = exactly(dy).sum((0, 2, 3) if layout == "NCHW" else (0, 1, 2))
     assert_close(conv.backward_bias(cp.asarray(dy)), expected, dtype)
     old = random_array(24, dtype, 1)
     result = conv.backward_bias(cp.asarray(dy), out=cp.asarray(old), alpha=0.5, beta=2)
-    assert_close(result, 0.5 * expected + 2 * old.astype(np.float64), dtype)
+    assert_close(result, 0.5 * expected + 2 * exactly(old), dtype)
 
 
 @pytest.mark.parametrize("algo", ["heuristic", "timed", "classic:get"])

@@ -37,7 +37,7 @@ def wild_problem(seed):
 
     c, k = (groups * pick((1, 2, 3, 8, 8, 16, 32)) for _ in range(2))
     geometry = zip(*(axis() for _ in range(rank)), strict=True)
-    precision = pick(("float16", "bfloat16", "float32", "tf32", "tf32", "float64"))
+    precision = pick(("float16", "bfloat16", "float32", "tf32", "tf32", "float64", "complex64"))
     dtype = "float32" if precision == "tf32" else precision
     flags = {name: pick((True, False)) for name in ("channels_last", "mirrored")}
     flags |= {name: pick((True, False, False)) for name in ("bias", "scaled", "accumulates")}
@@ -47,7 +47,11 @@ def wild_problem(seed):
     if p.pass_ == "forward":
         activation = pick(("", "", "relu", "relu", *FUNCTIONS))
         residual = pick((True, False, False))
-        p = p.replace(activation=activation, residual=residual, wide_bias=mixed and p.bias)
+        p = p.replace(
+            activation="" if p.number.complex else activation,
+            residual=residual,
+            wide_bias=mixed and p.bias,
+        )
     return p, precision
 
 

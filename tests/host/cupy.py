@@ -223,8 +223,11 @@ cuda = SimpleNamespace(
         memsetAsync=lambda at, value, size, stream: submit(
             stream, lambda: ctypes.memset(at, value, size)
         ),
-        memcpyAsync=lambda to, source, size, *_: ctypes.memmove(to, source, size),
+        memcpyAsync=lambda to, source, size, _, stream: submit(
+            stream, lambda: ctypes.memmove(to, source, size)
+        ),
         memcpyHostToDevice=1,
+        memcpyDeviceToDevice=3,
         memcpyDeviceToHost=2,
         streamCaptureModeGlobal=0,
         streamCaptureModeThreadLocal=1,

@@ -35,6 +35,8 @@ static unsigned char *dynamic_shared;
 
 inline int2 make_int2(int x, int y) { return {x, y}; }
 inline int4 make_int4(int x, int y, int z, int w) { return {x, y, z, w}; }
+template <typename Number> Number __dadd_rn(Number a, Number b) { return a + b; }
+template <typename Number> Number __dmul_rn(Number a, Number b) { return a * b; }
 inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
 
 template <typename To, typename From> To same_bits(From value) {

@@ -23,6 +23,7 @@ from reference import activated, convolve
 
 from cudnn_select import errors, lowlevel
 from cudnn_select.candidates.cudnn import engine
+from cudnn_select.candidates.fft import solver as fft
 from cudnn_select.lowlevel import driver
 from cudnn_select.problem import OPERANDS, Problem
 from cudnn_select.program import executable, kernels, replay
@@ -98,7 +99,8 @@ class Plan(lowlevel.Plan):
         for role, spec, at in zip("xwy", self.graph.specs, addresses, strict=False):
             assert at % spec.alignment == 0
             arrays[role] = cupy.view(at, spec.shape, spec.dtype, spec.strides)
-        added = zip(self.graph.added, addresses[3:-1], strict=True)
+        added = list(zip(self.graph.added, addresses[3:-1], strict=True))
+        assert not any(at % spec.alignment for spec, at in added)
         added = [cupy.view(at, s.shape, s.dtype, s.strides).astype(float) for s, at in added]
         ctypes.memset(addresses[-1], 0x7F, self.workspace_size)
         a, b, out = (arrays[role] for role in OPERANDS[p.pass_])
@@ -131,6 +133,35 @@ def gemm(product, dtype, out_dtype, tf32, alpha, beta):
     return lambda blas, *at: cupy.submit(
         blas.stream, functools.partial(compute, blas.workspace, *at), "gemm", 3e-5
     )
+
+
+class Transform:
+    workspace_size = 512
+
+    def __init__(self, shape, batch, dtype, inverse):
+        self.shape, self.dtype, self.inverse = (batch, *shape), np.dtype(dtype), inverse
+
+    def launch(self, stream, source, target, workspace):
+        cupy.submit(stream, lambda: self._compute(source, target, workspace), "fft", 1e-5)
+
+    def _compute(self, source, target, workspace):
+        ctypes.memset(workspace, 0x7F, self.workspace_size)
+        real, (*rest, last), axes = self.dtype.kind == "f", self.shape, range(1, len(self.shape))
+        forms = [
+            (self.shape, self.dtype),
+            ((*rest, last // 2 + 1 if real else last), np.result_type(self.dtype, 1j)),
+        ]
+        given, wanted = (
+            cupy.view(at, *form)
+            for at, form in zip((source, target), forms[:: -1 if self.inverse else 1], strict=True)
+        )
+        function = getattr(np.fft, "i" * self.inverse + "r" * real + "fftn")
+        with np.errstate(all="ignore"):
+            wanted[...] = function(
+                given, self.shape[1:], axes, "forward" if self.inverse else "backward"
+            )
+        if self.inverse:
+            given[...] = np.nan
 
 
 class Machine:
@@ -196,10 +227,16 @@ def running():
             (compiler, "_compiled", compiled),
             (compiler, "_module", functools.cache(compiler._module.__wrapped__)),
             (compiler, "load", functools.cache(compiler.load.__wrapped__)),
-            (cupy, "kernel_seconds", dict.fromkeys(("expand", "contract", "outer"), 4e-5)),
+            (
+                cupy,
+                "kernel_seconds",
+                dict.fromkeys(("expand", "contract", "outer", "stencil"), 4e-5),
+            ),
             (engine, "Graph", Graph),
             (engine, "Plan", Plan),
             (executable, "Gemm", gemm),
+            (fft, "Transform", Transform),
+            (fft, "_recent", fft._Recent()),
             (reference, "_SAMPLES", (32, 96)),
             (timer, "first_call", machine.timing),
             (timer, "burst", machine.burst),

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ...dtypes import DTYPES
 from ...errors import CudnnError, UnsupportedError, WrongResultError, require
 from ...lowlevel import (
     BehaviorNote,
@@ -57,6 +58,7 @@ def fuses(p: Problem) -> bool:
 def graph_of(
     problem: Problem, builder: Builder, epilogue: Epilogue | None = None, fused: bool = False
 ) -> Graph:
+    require(not problem.number.complex, "cuDNN has no complex numbers")
     problem = problem if fused else problem.bare
     alpha, beta = (epilogue or Epilogue.trial(problem))[:2]
     if (problem, alpha, beta) not in builder.graphs:
@@ -148,8 +150,11 @@ class CudnnEngine:
             notes.append("COMPILED")
         else:
             plan = Plan(graph, self.config)
-        step = Cudnn(p.pass_, plan, epilogue=epilogue)
-        return Program((step,), plan.workspace_size, tuple(notes), suspect)
+        bias_bytes = self.fused * p.shape(p.written)[1] * DTYPES[p.bias_dtype].itemsize
+        step, room = Cudnn(p.pass_, plan, bias_bytes, epilogue=epilogue), plan.workspace_size
+        return Program(
+            (step,), step.spare + bias_bytes if self.fused else room, tuple(notes), suspect
+        )
 
     def _compiled(self, graph: Graph, key: PlanKey, builder: Builder) -> Plan:
         stored = builder.plans.load(key) if builder.plans else None

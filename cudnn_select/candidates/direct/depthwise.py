@@ -16,7 +16,7 @@ SHARED_BYTES = 48 * 1024
 
 
 def applies(p: Problem) -> bool:
-    if p.groups != p.c or p.rank > 2 or p.number.double:
+    if p.groups != p.c or p.rank > 2 or p.itemsize > 4:
         return False
     small = max(map(p.elements, ROLES)) < INDEX_LIMIT // 2
     return small and max(p.dilation) == 1 and max(p.stride) <= 2 and max(p.kernel) <= 32

@@ -77,7 +77,7 @@ class Tiled(depthwise.Tile):
         require(
             depthwise.applies(p),
             "it needs one input channel a group, 1-D or 2-D, stride 1 or 2, no dilation, "
-            "a kernel of up to 32 a side, and a dtype other than float64",
+            "a kernel of up to 32 a side, and 16 or 32 bits",
         )
         require(_widest(p) % self.vector == 0, f"these channels allow at most v{_widest(p)}")
         u, v = _axes(p)

@@ -75,6 +75,7 @@ def restate(
     """
     small = is_small(outer) and is_small(inner)
     require(small, "its copies stop at 2**31 elements; split the batch first")
+    require(not inner.number.complex, "it needs real numbers; put real/ first")
     roles = roles or {role: role for role in ROLES}
     moved = {role: mover for role, mover in movers.items() if mover}
     places = {role: Place(f"{role}'" if role in moved else role) for role in ROLES}

@@ -99,7 +99,7 @@ class Checker:
         out, size = self._scratch.out, executable.program.workspace
         workspace = self._scratch.workspace(size).address
         guards = out.address - GUARD, out.address + out.size, workspace - GUARD, workspace + size
-        call = over_range("count_changed", self._problem.dtype, GUARD, 0, *map(Wide, guards))
+        call = over_range("count_changed", self._problem.number.real, GUARD, 0, *map(Wide, guards))
         return readings.of(call, 1, 0)
 
     def _try(self, executable: Executable, data: Data, activation: str, readings: Readings) -> _Try:
@@ -143,7 +143,7 @@ class Checker:
                 found = self._count_implausible(executable, readings, raised=False, within=_MARK)
             finally:
                 scratch.holds = None
-            counts.append((found, due))
+            counts.append((found, due * p.number.parts))
         readings.fetch()
         for (count,), due in counts:
             if count > due or (count < due and p.activation):

@@ -77,7 +77,7 @@ struct Definition {
     Wide x[5], w[5], y[5];  // strides
     Wide size[3], out_size[3], kernel[3], stride[3], pad[3], dilation[3];
     Wide n, c, k;  // c and k within a group
-    Wide written, mirrored, terms;
+    Wide written, mirrored, terms, complex, conjugated;
 };
 
 // One output for each blockIdx.x, summed in float64 straight from the definition of a
@@ -108,7 +108,16 @@ KERNEL reference(Operands o, Definition p) {
         x += n * p.x[0] + (k / p.k * p.c + c) * p.x[1];
         w += k * p.w[0] + c * p.w[1];
         y += n * p.y[0] + k * p.y[1];
-        sum += double(widen(o.in[p.written == X ? y : x])) * widen(o.other[p.written == W ? y : w]);
+        const Wide a = p.written == X ? y : x, b = p.written == W ? y : w;
+        if (!p.complex) {
+            sum += double(widen(o.in[a])) * widen(o.other[b]);
+            continue;
+        }
+        // A gradient conjugates the input that is not dy.
+        const int sign = p.conjugated ? -1 : 1;
+        const double a_re = widen(o.in[2 * a]), a_im = widen(o.in[2 * a + 1]) * (p.written == W ? -sign : 1);
+        const double b_re = widen(o.other[2 * b]), b_im = widen(o.other[2 * b + 1]) * (p.written == X ? -sign : sign);
+        sum += blockIdx.x % 2 ? a_re * b_im + a_im * b_re : a_re * b_re - a_im * b_im;
     }
     sum = block_sum(sum, sums);
     if (threadIdx.x == 0) atomicAdd((double *)o.out + blockIdx.x, sum);

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ...dtypes import DTYPES
 from ...problem import OPERANDS, ROLES, Problem, Role, Shape, ceil_div, dense_strides, in_3d
 from ...program.epilogue import Epilogue
 from ...program.executable import launch_kernel
@@ -46,11 +47,11 @@ def _places() -> Values:
 
 
 def sample_indices(problem: Problem) -> Values:
-    """Five indices for each of some outputs."""
+    """Five indices for each of some outputs. Complex ones give their two parts in turn."""
     shape = np.array(_shape(problem, problem.written))
     count = max(_SAMPLES[0], min(_SAMPLES[1], _PRODUCTS // _products(problem)))
-    if prod(shape.tolist()) <= count:
-        return np.indices(tuple(shape)).reshape(5, -1).T
+    if prod(shape.tolist()) * problem.number.parts <= count:
+        return np.indices(tuple(shape)).reshape(5, -1).T.repeat(problem.number.parts, 0)
     return np.asarray(_places()[:count] * shape, np.int64)
 
 
@@ -59,10 +60,12 @@ def reference_kernel(p: Problem, samples: int) -> KernelCall:
     groups = [_strides(p, role) for role in ROLES]
     groups += [in_3d(axes) for axes in (p.size, p.out_size, p.kernel, p.stride)]
     groups += [in_3d(pads, 0), in_3d(p.dilation), (p.n, p.c // p.groups, p.k // p.groups)]
-    groups += [(ROLES.index(p.written), p.mirrored, _products(p))]
+    groups += [(ROLES.index(p.written), p.mirrored, _products(p), p.number.complex, p.conjugated)]
     fields = tuple(Wide(value) for group in groups for value in group)
     grid = samples, min(256, ceil_div(_products(p), 16 * THREADS))
-    return KernelCall(Source.beside(__file__, "checks.cu", p.dtype), "reference", grid, fields)
+    return KernelCall(
+        Source.beside(__file__, "checks.cu", p.number.real), "reference", grid, fields
+    )
 
 
 class Readings:
@@ -98,10 +101,16 @@ class Sample:
         indices = sample_indices(problem)
         self._count = len(indices)
         self._reference = reference_kernel(problem, self._count)
-        dtypes = problem.dtype_of(problem.written), problem.bias_dtype
+        dtypes = (
+            DTYPES[each].real for each in (problem.dtype_of(problem.written), problem.bias_dtype)
+        )
         self._pick, self._pick_bias = (over_range("pick", each, self._count) for each in dtypes)
         offsets = indices @ np.array(_strides(problem, problem.written))
-        table = np.concatenate([offsets, indices[:, 1], indices.ravel()])
+        parts = problem.number.parts
+        places = (
+            each * parts + np.arange(self._count) % parts for each in (offsets, indices[:, 1])
+        )
+        table = np.concatenate([*places, indices.ravel()])
         self._block = memory.allocate(table.nbytes, "a sample of outputs")
         at = (self._block.ptr + offsets.nbytes * column for column in range(3))
         self._offsets, self._channels, self._indices = at

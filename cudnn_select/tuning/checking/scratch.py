@@ -27,6 +27,8 @@ _HOARD = 2**28
 
 
 def over_range(name: str, dtype: str, count: int, seed: int = 0, *more: int) -> KernelCall:
+    """A complex element counts as its two parts."""
+    dtype, count = DTYPES[dtype].real, count * DTYPES[dtype].parts
     grid = (max(1, min(ceil_div(count, 4 * THREADS), 4096)),)
     return KernelCall(
         Source.beside(__file__, "checks.cu", dtype), name, grid, (Wide(count), seed, more)

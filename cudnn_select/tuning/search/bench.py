@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 from collections.abc import Iterable
 
 from ...candidates.candidate import Builder, Candidate, innermost
 from ...candidates.cudnn.classic import as_classic_sees, describe, from_results
+from ...candidates.direct.stencil import Stencil
 from ...candidates.lowering import lower
 from ...errors import CudnnError, OutOfMemoryError, UnsupportedError, require
 from ...problem import OPERANDS, ROLES, Problem
@@ -25,7 +27,10 @@ from . import timer
 from .bounds import Bounds
 from .timer import Burst, Timing
 
-_MODEST_WORKSPACE = 2**28
+_SMALL_WORKSPACE, _MODEST_WORKSPACE = 2**25, 2**28
+
+#: Set within a model, whose activations leave less room than a layer on its own has.
+FRUGAL = contextvars.ContextVar("frugal", default=False)
 
 
 class GpuBench:
@@ -49,12 +54,14 @@ class GpuBench:
         """Why it cannot beat the `best` time, where that is plain without running it."""
         p, hardware, program = self.problem, self.builder.hardware, executable.program
         shortcuts = {"TENSOR_CORE", "FFT", "WINOGRAD"} & set(program.notes)
-        if not shortcuts and not p.number.double:
+        if not shortcuts and (not p.number.double or isinstance(candidate.solver, Stencil)):
             work = max(p.flops, innermost(candidate.rewrites, p).flops)
-            if work / hardware.rate("float32", False) > 2 * best:
+            if work / hardware.rate(p.number.sums, False) > 2 * best:
                 return "without tensor cores it cannot come near the best"
         if program.workspace > max(_MODEST_WORKSPACE, 4 * best * hardware.bandwidth):
             return f"filling its {format_size(program.workspace)} would take longer than the best"
+        if FRUGAL.get() and program.workspace > max(_SMALL_WORKSPACE, 1.25 * p.traffic):
+            return f"its {format_size(program.workspace)} would raise the model's peak memory"
         return None
 
     def compile_ahead(self, candidates: Iterable[Candidate]) -> None:

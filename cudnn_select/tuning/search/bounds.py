@@ -14,6 +14,8 @@ from math import prod
 
 from ...candidates.candidate import Builder, Candidate, Chain, innermost
 from ...candidates.cudnn.engine import CudnnEngine
+from ...candidates.fft.solver import Fourier
+from ...candidates.fft.tiling import Tiling
 from ...errors import CudnnError, UnsupportedError, require
 from ...problem import OPERANDS, Problem, ceil_div, round_up
 from ...program.epilogue import Epilogue
@@ -28,8 +30,11 @@ from . import timer
 _SERIAL_RATE = 4e6
 _PARALLEL_RATE = 1e10  # of engines that are matrix products or transforms
 _OWN_SHARE = 1 / 32  # of the peak, for our kernels, cuBLAS and compiled engines
+_FFT_MARGIN = 16  # over its estimate
 _KNOB_SPREAD = 128  # how much slower one setting of an engine may be than another
 _MANY_OUTPUTS = 2**18  # fill any GPU
+# A pause of the host or the GPU would rule a good engine out, so slices between these are retimed.
+_CLEAN, _LONGEST_PAUSE, _RETIMINGS = 1e-4, 0.05, 2
 
 
 def _work(p: Problem) -> float:
@@ -101,6 +106,13 @@ class Bounds:
         (chain, solver), builder, notes = candidate, self._builder, set(program.notes)
         p = innermost(chain, self._problem)
         whole = _work(p) * self._problem.n / p.n
+        if isinstance(solver, Fourier):  # its time goes with its memory, not with the taps
+            return (
+                _FFT_MARGIN
+                * self._problem.n
+                / p.n
+                * Tiling.of(p, solver.lengths).seconds(builder.hardware)
+            )
         if not isinstance(solver, CudnnEngine) or "COMPILED" in notes:
             tensor = "TENSOR_CORE" in notes or p.number.double
             return (
@@ -140,6 +152,9 @@ class Bounds:
         block = memory.allocate(starts.pop(), "a slice")
         a, b, out, bias, workspace = (block.ptr + start for start in starts)
         launch = Executable(program, current_context()).launch
-        return sum(
-            timer.first_call(lambda: launch(streams.current(), (a, b, out, bias, workspace, out)))
-        )
+        work = functools.partial(launch, streams.current(), (a, b, out, bias, workspace, out))
+        seconds = sum(timer.first_call(work))
+        for _ in range(_RETIMINGS):
+            if _CLEAN < seconds < _LONGEST_PAUSE:
+                seconds = min(seconds, sum(timer.first_call(work)))
+        return seconds

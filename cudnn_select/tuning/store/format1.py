@@ -163,7 +163,9 @@ _PROBLEM: _Types = (
 )
 _AXES = ("size", "kernel", "stride", "dilation")
 #: Fields of a problem that format 1 did not start with, and their defaults.
-_ADDED = dict.fromkeys(("wide", "residual", "wide_bias", "variable"), False) | {"activation": ""}
+_ADDED = dict.fromkeys(("wide", "residual", "wide_bias", "variable", "conjugated"), False) | {
+    "activation": ""
+}
 
 
 def _to_json(record: Any, types: _Types) -> dict[str, Any]:

@@ -23,7 +23,8 @@ _PADDING_WEIGHT = 0.01  # "same" padding changes with the size, so it only break
 _Point = tuple[float, ...]
 
 
-def _layer(key: Key) -> str:
+def layer_of(key: Key) -> str:
+    """A digest that is the same at every batch and size."""
     p = key.problem
     anywhere = p.replace(n=1, size=(1,) * p.rank, padding=((0, 0),) * p.rank)
     return replace(key, problem=anywhere).digest
@@ -43,7 +44,9 @@ def _line(folder: Path) -> str:
     with (folder / first).open(errors="replace") as file:
         _, _, text = file.read(4096).partition('"key": ')  # without parsing the long ranking
     key = Key.from_json(json.JSONDecoder().raw_decode(text)[0])
-    place = "" if "brief" in first else f" {_layer(key)} {' '.join(map(str, _point(key.problem)))}"
+    place = (
+        "" if "brief" in first else f" {layer_of(key)} {' '.join(map(str, _point(key.problem)))}"
+    )
     return folder.name + place
 
 
@@ -59,11 +62,11 @@ class Neighbours:
 
     def add(self, key: Key) -> None:
         with self._lock:
-            self._points.setdefault(_layer(key), {})[key.digest] = _point(key.problem)
+            self._points.setdefault(layer_of(key), {})[key.digest] = _point(key.problem)
 
     def nearest(self, key: Key, count: int) -> list[str]:
         """The digests of the closest few."""
-        layer, here = _layer(key), _point(key.problem)
+        layer, here = layer_of(key), _point(key.problem)
         with self._lock:
             with contextlib.suppress(OSError):
                 self._catch_up()

@@ -1,0 +1,158 @@
+"""Our kernel for filters over single channels; stencil.cu describes how it works."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import prod
+
+from ...dtypes import DTYPES
+from ...errors import ArgumentError, UnsupportedError, require
+from ...problem import Problem, Shape, ceil_div, in_3d, round_up
+from ...program.edges import Edges
+from ...program.epilogue import Epilogue
+from ...program.kernels import THREADS, KernelCall, Source, divisor, is_small, widest_vector
+from ...program.steps import Kernel, Program
+from ..candidate import Builder, Chain
+from . import depthwise
+
+_CHUNK, _UNROLLED = 16, 32  # taps of a row
+_MOST_SUMS, _FEW_TAPS = 64, 11
+_OF_PEAK, _STAGING = 0.6, 24  # and the products that staging one input costs
+
+
+def applies(p: Problem) -> bool:
+    one_channel = p.c == p.groups and (p.written == "y" or (p.written == "x" and p.k == p.c))
+    dense = max(p.stride + p.dilation) == 1 and not (p.channels_last and p.k > 1)
+    return one_channel and dense and is_small(p)
+
+
+def _out(p: Problem) -> Shape:
+    return in_3d(p.shape(p.written)[2:])
+
+
+@dataclass(frozen=True)
+class Stencil:
+    """A thread takes `rows` by `columns` outputs of some `filters`, with threads `across` a row."""
+
+    rows: int
+    columns: int
+    filters: int
+    across: int
+    staged: bool = True
+    takes_epilogue = True
+
+    @property
+    def name(self) -> str:
+        return f"stencil{self.rows}x{self.columns}k{self.filters}w{self.across}" + "u" * (
+            not self.staged
+        )
+
+    def kernel(self, p: Problem, edges: Edges | None = None) -> KernelCall:
+        require(
+            applies(p),
+            "it needs one input channel a group, channels first, no stride or "
+            "dilation, and a forward pass or a depthwise data gradient",
+        )
+        require(self.rows * self.columns * self.filters <= _MOST_SUMS, "the tile is too large")
+        is_simple = self.rows == self.filters == 1 and p.kernel[-1] <= _UNROLLED
+        require(
+            self.staged or is_simple,
+            f"unstaged, it takes one row, one filter and {_UNROLLED} taps a row",
+        )
+        edges, out, taps = edges or Edges.of(p), _out(p), in_3d(p.kernel)
+        if backward := p.written == "x":
+            lead = tuple(r - 1 - before for r, before in zip(p.kernel, edges.lead, strict=True))
+            edges = Edges(p.out_size, lead)
+        width, height = self.across * self.columns, THREADS // self.across * self.rows
+        pitch, tap_pitch = width + round_up(taps[2] - 1, 4), round_up(taps[2], 4)
+        real, row = DTYPES[p.number.sums].itemsize, pitch + self.filters * tap_pitch
+        fixed = (min(height, out[1]) - 1) * pitch
+        most = (depthwise.SHARED_BYTES // real - fixed) // row
+        require(most > 0, "a row of its kernel does not fit in shared memory")
+        band = ceil_div(taps[1], ceil_div(taps[1], most))
+        chunks = (taps[2] - 1) // _CHUNK if taps[2] > _UNROLLED else 0
+        multiplier = p.k // p.c
+        counts = ceil_div(out[2], width), ceil_div(out[1], height), out[0]
+        counts += (ceil_div(multiplier, self.filters),)  # type: ignore[assignment]
+        fields = (
+            (in_3d(edges.size), out, taps, in_3d(edges.lead, 0)),
+            [divisor(each) for each in (*counts, p.c, pitch, tap_pitch)],
+            (multiplier, band, chunks, p.mirrored != backward, p.conjugated != backward),
+        )
+        vector = 1 if edges.result else widest_vector(p.itemsize, p.alignment, out[2], 4)
+        macros = {"TILE_Y": self.rows, "TILE_X": self.columns, "FILTERS": self.filters}
+        macros |= {
+            "ACROSS": self.across,
+            "VECTOR": vector,
+            "COMPLEX": int(p.number.complex),
+            **edges.macros,
+        }
+        macros |= {"CHUNKED": int(chunks > 0), "REST": taps[2] - chunks * _CHUNK}
+        source = Source.beside(__file__, "stencil.cu", p.number.real, **macros)
+        grid = (p.n * p.c * prod(counts),)
+        if not self.staged:
+            return KernelCall(source, "unstaged", grid, fields)
+        return KernelCall(source, "stencil", grid, fields, real * (fixed + band * row))
+
+    def lower(
+        self, p: Problem, epilogue: Epilogue, builder: Builder, edges: Edges | None = None
+    ) -> Program:
+        epilogue = edges.carried(epilogue) if edges else epilogue
+        return Program((Kernel(self.kernel(p, edges), epilogue=epilogue),))
+
+
+def seconds(p: Problem, builder: Builder) -> float:
+    """A likely time."""
+    staged = p.elements(p.written) * in_3d(p.kernel)[0] * _STAGING / min(4, p.k // p.c)
+    rate = _OF_PEAK * builder.hardware.rate(p.number.sums, False)
+    return 3e-6 + max((p.flops + 2 * staged) / rate, 1.3 * p.traffic / builder.hardware.bandwidth)
+
+
+def _shapes(p: Problem) -> Iterator[Stencil]:
+    (_, height, width), taps, multiplier = _out(p), in_3d(p.kernel), p.k // p.c
+
+    def across(columns: int, most: int) -> int:
+        return min(most, 1 << (ceil_div(width, columns) - 1).bit_length())
+
+    if prod(taps) <= _FEW_TAPS and multiplier == 1:
+        yield Stencil(1, 4, 1, across(4, THREADS if taps[1] == 1 else 64), staged=False)
+    filters = 4 if multiplier > 2 else multiplier
+    if height == 1 or (taps[1] == 1 and taps[2] > 8):  # no row serves twice, so a long one pays
+        if p.itemsize < 16:
+            yield Stencil(1, 12, filters, across(12, THREADS if height < 8 else 32))
+        yield Stencil(1, 4, filters, across(4, THREADS))
+    if height > 1:
+        tall = 4 if p.itemsize < 16 and ((filters == 1 and p.itemsize < 8) or taps[1] > 16) else 2
+        yield Stencil(tall, 4, filters, across(4, 16 if p.itemsize > 4 or taps[1] > 16 else 32))
+        yield Stencil(4 if filters > 1 else 8, 4, filters, across(4, 16))
+        yield Stencil(2, 4, min(8, multiplier), across(4, 16 if filters == 1 else 32))
+        yield Stencil(1, 4, 1, across(4, 64))
+
+
+def fitting(p: Problem) -> Iterator[Stencil]:
+    """Likeliest first."""
+    for shape in dict.fromkeys(_shapes(p)) if applies(p) else ():
+        with contextlib.suppress(UnsupportedError):
+            shape.kernel(p)
+            yield shape
+
+
+def propose(p: Problem, rewrites: Chain, builder: Builder) -> Iterator[Stencil]:
+    # Depthwise layers have kernels of their own, and tensor cores do better on 16 bits.
+    is_left_out = not depthwise.applies(p) or p.k > 8 * p.c
+    if not rewrites and (is_left_out or p.groups == 1) and (p.k == p.c or not p.number.narrow):
+        yield from list(fitting(p))[:4]
+
+
+def parse(name: str) -> Stencil | None:
+    if not name.startswith("stencil"):
+        return None
+    match = re.fullmatch(
+        r"stencil([1-9]\d?)x(4|8|12|16)k([1-8])w(1|2|4|8|16|32|64|128|256)(u?)", name
+    )
+    if not match:
+        raise ArgumentError(f"{name!r} needs a tile, filters and a width, as in stencil4x4k1w32")
+    return Stencil(int(match[1]), int(match[2]), int(match[3]), int(match[4]), not match[5])

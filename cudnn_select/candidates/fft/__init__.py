@@ -1,0 +1,1 @@
+"""Convolution by cuFFT: whole transforms, or overlap-save in tiles."""

@@ -1,0 +1,72 @@
+// Borders, and arrays that are stored in another type than T. edges.py describes the macros.
+
+#include "element.cuh"
+
+enum Border { ZEROS, CONSTANT, NEAREST, WRAP, REFLECT, MIRROR };
+
+template <int KIND> struct Stored { typedef T Type; };
+template <> struct Stored<1> { typedef unsigned char Type; };
+template <> struct Stored<2> { typedef signed char Type; };
+template <> struct Stored<3> { typedef unsigned short Type; };
+template <> struct Stored<4> { typedef short Type; };
+template <> struct Stored<5> { typedef int Type; };
+template <> struct Stored<6> { typedef float Type; };
+template <> struct Stored<7> { typedef double Type; };
+
+template <int KIND> __device__ inline Real read_as(const T *array, int at) {
+    if constexpr (KIND == 0) return widen(array[at]);
+    else return Real(((const typename Stored<KIND>::Type *)array)[at]);
+}
+
+#ifndef COMPLEX
+#define COMPLEX 0
+#endif
+
+constexpr int PARTS = 1 + COMPLEX;
+
+struct alignas(PARTS * sizeof(Real)) Value {
+    Real at[PARTS];
+
+    __device__ void conjugate() { at[COMPLEX] *= COMPLEX ? -1 : 1; }
+    __device__ bool is_zero() const { return at[0] == 0 && at[COMPLEX] == 0; }
+};
+
+// An array of another type is real.
+template <int KIND> __device__ inline Value read_value(const T *array, int at) {
+    if constexpr (COMPLEX && KIND == 0) return ((const Value *)array)[at];
+    else return {{read_as<KIND>(array, at)}};
+}
+
+// Drops the fraction, and wraps around as C's integers do.
+__device__ inline void write_whole(T *array, int at, Real value) {
+    typedef Stored<RESULT>::Type Whole;
+    ((Whole *)array)[at] = Whole(Wide(value));
+}
+
+// The index that stands in for one beyond the ends, or -1 for the fill.
+__device__ inline int within(int index, int size) {
+    if (inside(index, size)) return index;
+    if (BORDER <= CONSTANT) return -1;
+    if (BORDER == NEAREST || size == 1) return index < 0 ? 0 : size - 1;
+    const int period = BORDER == WRAP ? size : BORDER == REFLECT ? 2 * size : 2 * size - 2;
+    index %= period;
+    index += index < 0 ? period : 0;
+    return index < size ? index : period - index - (BORDER == REFLECT);
+}
+
+__device__ inline Real fill_of(const Operands &o) { return BORDER == CONSTANT ? o.slope : 0; }
+
+__device__ inline Real add_product(Real sum, Real a, Real b) {
+    return EXACT ? __dadd_rn(sum, __dmul_rn(a, b)) : sum + a * b;
+}
+
+__device__ inline void add_product(Value &sum, const Value &a, const Value &b) {
+    sum.at[0] = add_product(sum.at[0], a.at[0], b.at[0]);
+    if (COMPLEX) {
+        sum.at[0] -= a.at[COMPLEX] * b.at[COMPLEX];
+        sum.at[COMPLEX] += a.at[0] * b.at[COMPLEX];
+        sum.at[COMPLEX] += a.at[COMPLEX] * b.at[0];
+    }
+}
+
+constexpr double NEGLIGIBLE = 0x1p-52;  // a weight that ndimage takes for zero
