@@ -1,0 +1,1 @@
+"""What `signal` and `ndimage` share: from plain arrays to a problem, and its launch."""

@@ -1,0 +1,159 @@
+"""The convolutions of ``scipy.signal``, on CuPy arrays, run the fastest way that we find.
+
+Each takes SciPy's arguments, and then the layers' policy arguments as keywords. `algo` defaults to
+"adaptive". The six differ in their results as SciPy's do, and not in how they get them.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ..errors import ArgumentError
+from ..geometry import one_of
+from ..runtime.arrays import Array
+from .filtering.calls import Run, axes_of, cupyx, number, on_gpu, planned
+from .filtering.filter import Filter, tuner_for
+from .filtering.job import FLOATING, WHOLE, Job
+from .filtering.windows import window
+
+__all__ = ["convolve", "convolve2d", "correlate", "correlate2d", "fftconvolve", "oaconvolve"]
+
+_MODES = "full", "same", "valid"
+_BORDERS = {"fill": "constant", "wrap": "wrap", "symm": "reflect"}
+_BORDERS |= {"pad": "constant", "circular": "wrap", "symmetric": "reflect"}
+_TRANSFORMING = "fftconvolve", "oaconvolve"
+
+
+def _result_dtype(name: str, a: Array, b: Array) -> str | None:
+    """None if we cannot give exactly SciPy's values."""
+    dtypes = a.dtype, b.dtype
+    if name in _TRANSFORMING:
+        each = [dtype if dtype.kind in "fc" else "float64" for dtype in dtypes]
+        return np.result_type(*each, "float32").name
+    result = np.result_type(*dtypes).name
+    sums_fit = max(dtype.itemsize for dtype in dtypes) <= 2 and min(a.size, b.size) < 2**21
+    return result if result in FLOATING or (result in WHOLE and sums_fit) else None
+
+
+def _plan(
+    a: Array, b: Array, name: str, mode: Any, more: dict[str, Any], policy: dict[str, Any]
+) -> Run | None:
+    one_of(mode, "mode", _MODES)
+    method = one_of(more.get("method", "auto"), "method", ("auto", "direct", "fft"))
+    tuner, planar = tuner_for(policy, strict_nan=method == "direct"), name.endswith("2d")
+    border = _BORDERS[one_of(more.get("boundary", "fill"), "boundary", tuple(_BORDERS))]
+    fill, correlates = number(more.get("fillvalue", 0), "fillvalue"), name.startswith("correlate")
+    if a.ndim != b.ndim or (planar and a.ndim != 2):
+        wanted = "two axes each" if planar else "as many axes as each other"
+        raise ArgumentError(f"in1 and in2 have shapes {a.shape} and {b.shape}, but need {wanted}")
+    if (result := _result_dtype(name, a, b)) is None or not (a.ndim and a.size and b.size):
+        return None
+    if not (axes := axes_of(more.get("axes"), a.ndim)):
+        raise ArgumentError("axes must not be empty")
+    if fill.imag and not result.startswith("complex"):
+        raise ArgumentError(f"fillvalue {fill} does not fit the result, which is {result}")
+    if name in _TRANSFORMING and all(1 in (a.shape[axis], b.shape[axis]) for axis in axes):
+        result = np.result_type(a.dtype, b.dtype).name  # SciPy only multiplies them
+        if result not in FLOATING:
+            return None
+    if name in _TRANSFORMING and mode != "same":  # they broadcast where either has one cell
+        axes = [axis for axis in axes if 1 not in (a.shape[axis], b.shape[axis])]
+    elif mode == "same":  # of a kernel for each of several results, only the middle one's is kept
+        axes += [axis for axis in range(a.ndim) if axis not in axes and a.shape[axis] == 1]
+    border = "zeros" if mode == "valid" or (border == "constant" and not fill) else border
+    part = window(a.shape, b.shape, axes, mode, late=planar and correlates, free=border == "zeros")
+    stored = [
+        each.dtype.name if each.dtype.name in (*WHOLE, *FLOATING) else result for each in (a, b)
+    ]
+    image, weights = stored[::-1] if part.swapped else stored
+    fill = int(fill.real) if result in WHOLE else fill
+    stated = (image, weights, result), part.swapped or not correlates, border, fill, part.batch
+    job = Job(part.size, part.kernel, part.padding, *stated).collapsed()
+    if len(job.size) > 3:
+        return None
+    filter_ = Filter(job, tuple(part.shape[axis] for axis in part.order), tuner)
+    moved, back = part.order != tuple(range(a.ndim)), tuple(np.argsort(part.order).tolist())
+
+    converts = stored != [a.dtype.name, b.dtype.name]
+
+    def run(a: Array, b: Array, _: None) -> Array:
+        if converts:
+            a, b = a.astype(stored[0], copy=False), b.astype(stored[1], copy=False)
+        if (
+            correlates and planar and part.swapped and mode == "valid"
+        ):  # SciPy then conjugates the smaller one
+            a = a.conj()
+        elif correlates and b.dtype.kind == "c":
+            b = b.conj()
+        if part.swapped:
+            a, b = b[(slice(None, None, -1),) * b.ndim] if correlates else b, a
+        if moved:
+            return filter_(a.transpose(part.order), b.transpose(part.order)).transpose(back)
+        return filter_(a, b)
+
+    return run if filter_.is_able else None
+
+
+def _convolve(
+    name: str, in1: Any, in2: Any, mode: str, policy: dict[str, Any], **more: Any
+) -> Array:
+    a, b = on_gpu(in1, "in1"), on_gpu(in2, "in2", small=True)
+    if run := planned(_plan, a, b, name, mode, more, policy):
+        return run(a, b, None)
+    if more.get("axes") is not None:  # cupyx takes no list
+        more["axes"] = tuple(axes_of(more["axes"], a.ndim))
+    return cupyx("signal", name)(a, b, mode=mode, **more)
+
+
+def convolve(
+    in1: Array, in2: Array, mode: str = "full", method: str = "auto", **policy: Any
+) -> Array:
+    """``scipy.signal.convolve``. The "direct" method keeps a NaN local; the others are alike."""
+    return _convolve("convolve", in1, in2, mode, policy, method=method)
+
+
+def correlate(
+    in1: Array, in2: Array, mode: str = "full", method: str = "auto", **policy: Any
+) -> Array:
+    """``scipy.signal.correlate``. The "direct" method keeps a NaN local; the others are alike."""
+    return _convolve("correlate", in1, in2, mode, policy, method=method)
+
+
+def convolve2d(
+    in1: Array,
+    in2: Array,
+    mode: str = "full",
+    boundary: str = "fill",
+    fillvalue: complex = 0,
+    **policy: Any,
+) -> Array:
+    """``scipy.signal.convolve2d``."""
+    return _convolve("convolve2d", in1, in2, mode, policy, boundary=boundary, fillvalue=fillvalue)
+
+
+def correlate2d(
+    in1: Array,
+    in2: Array,
+    mode: str = "full",
+    boundary: str = "fill",
+    fillvalue: complex = 0,
+    **policy: Any,
+) -> Array:
+    """``scipy.signal.correlate2d``."""
+    return _convolve("correlate2d", in1, in2, mode, policy, boundary=boundary, fillvalue=fillvalue)
+
+
+def fftconvolve(
+    in1: Array, in2: Array, mode: str = "full", axes: Any = None, **policy: Any
+) -> Array:
+    """``scipy.signal.fftconvolve``, by an FFT only where that is the fastest."""
+    return _convolve("fftconvolve", in1, in2, mode, policy, axes=axes)
+
+
+def oaconvolve(
+    in1: Array, in2: Array, mode: str = "full", axes: Any = None, **policy: Any
+) -> Array:
+    """``scipy.signal.oaconvolve``, by an FFT only where that is the fastest."""
+    return _convolve("oaconvolve", in1, in2, mode, policy, axes=axes)

@@ -1,0 +1,257 @@
+"""`interop.signal` and `interop.ndimage` against SciPy itself.
+
+The index arithmetic is first tested alone, with NumPy in the place of the kernels.
+"""
+
+import inspect
+
+import numpy as np
+import pytest
+import scipy.ndimage
+import scipy.signal
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+from reference import convolve, exactly
+
+from cudnn_select import CudnnSelectError
+from cudnn_select.bounded import Bounded
+from cudnn_select.interop import ndimage, signal
+from cudnn_select.interop.filtering import calls
+from cudnn_select.interop.filtering.filter import LAST, Filter
+from cudnn_select.program.edges import BORDERS
+from cudnn_select.runtime.cuda import cupy, missing_gpu
+
+pytestmark = [pytest.mark.anywhere, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
+
+MODES = ["reflect", "constant", "nearest", "mirror", "wrap", "grid-mirror", "grid-wrap"]
+DTYPES = ["float32", "float64", "complex64", "complex128", "uint8", "uint16", "int16"]
+#: On the CPU each new form of a kernel costs a run of g++.
+EXAMPLES = 6 if missing_gpu() else 20
+
+
+@pytest.fixture(autouse=True)
+def afresh(monkeypatch):
+    monkeypatch.setattr(calls, "_known", Bounded(512))
+
+
+@pytest.fixture
+def only_indices(monkeypatch):
+    def by_numpy(self, x, w, out=None):
+        p, job = self._problem, self._job
+        bordered = self._bordered(x).get().reshape(p.shape("x"))
+        result = convolve(p, bordered, w.get().reshape(p.shape("w"))).reshape(self._shape)
+        return cupy().asarray(result.astype(job.dtypes[2]))
+
+    monkeypatch.setattr(Filter, "__call__", by_numpy)
+
+
+def values(shape, dtype, seed=0):
+    random = np.random.default_rng(seed)
+    if np.dtype(dtype).kind in "iu":
+        return random.integers(-20 * (dtype[0] == "i"), 60, shape).astype(dtype)
+    found = random.uniform(-1, 1, shape) + 1j * random.uniform(-1, 1, shape)
+    return (found if "complex" in dtype else found.real).astype(dtype)
+
+
+def agree(module, name, *arrays, policy=None, may_fall_back=False, **options):
+    theirs = getattr({signal: scipy.signal, ndimage: scipy.ndimage}[module], name)(
+        *arrays, **options
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        if not may_fall_back:  # cupyx would give the same values
+            patch.setattr(module, "cupyx", lambda *_: pytest.fail("it went to cupyx"))
+        ours = getattr(module, name)(*map(cupy().asarray, arrays), **options, **policy or {})
+    assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+    if theirs.dtype.kind in "iu":
+        np.testing.assert_array_equal(ours.get(), theirs)
+    else:
+        single = any(
+            np.finfo(a.dtype).bits == 32 for a in (*arrays, theirs) if a.dtype.kind in "fc"
+        )
+        scale = max(1, np.nanmax(np.abs(theirs)))
+        np.testing.assert_allclose(
+            exactly(ours.get()), theirs, 0, scale * (2e-5 if single else 1e-11)
+        )
+
+
+def shapes(ndim, most):
+    return st.tuples(*[st.integers(1, most)] * ndim)
+
+
+def check_signal(data, dtypes):
+    name, mode = (
+        data.draw(st.sampled_from(signal.__all__)),
+        data.draw(st.sampled_from(["full", "same", "valid"])),
+    )
+    options, ndim = {}, 2 if name.endswith("2d") else data.draw(st.integers(1, 3))
+    first, second = data.draw(shapes(ndim, 7)), list(data.draw(shapes(ndim, 6)))
+    axes = range(ndim)
+    if name.endswith("2d"):
+        options["boundary"] = data.draw(st.sampled_from(["fill", "wrap", "symm"]))
+        options["fillvalue"] = data.draw(st.sampled_from([0, 3]))
+    elif name in ("fftconvolve", "oaconvolve"):
+        if data.draw(st.booleans()):
+            first, second = (*first, data.draw(st.integers(1, 2))), [*second, 1]
+            options["axes"] = axes = data.draw(
+                st.lists(st.integers(0, ndim), min_size=1, max_size=3, unique=True)
+            )
+            for axis in set(range(ndim + 1)) - set(axes):
+                second[axis] = data.draw(
+                    st.sampled_from([1, first[axis] if first[axis] > 1 or len(axes) > 2 else 3])
+                )
+        axes = [axis for axis in axes if 1 not in (first[axis], second[axis])]
+        options["may_fall_back"] = not axes and "uint8" in dtypes  # a mere product of integers
+        assume(not (options["may_fall_back"] and missing_gpu()))
+    if mode == "valid":
+        assume(all(first[a] >= second[a] for a in axes) or all(first[a] <= second[a] for a in axes))
+    a, b = (
+        values(shape, data.draw(st.sampled_from(dtypes)), seed)
+        for seed, shape in enumerate((first, second))
+    )
+    agree(signal, name, a, b, mode=mode, **options)
+
+
+def check_ndimage(data, dtypes):
+    name, ndim = data.draw(st.sampled_from(ndimage.__all__)), data.draw(st.integers(1, 4))
+    x = values(
+        data.draw(st.tuples(*[st.integers(2, 6)] * ndim)), data.draw(st.sampled_from(dtypes))
+    )
+    options = {
+        "mode": data.draw(st.sampled_from(MODES)),
+        "cval": data.draw(st.sampled_from([0, 2.5])),
+    }
+    if x.dtype.kind != "c" and data.draw(st.booleans()):
+        options["output"] = data.draw(st.sampled_from(["float32", "float64"]))
+    most = 1 if name.endswith("1d") else 3
+    axes = data.draw(st.lists(st.integers(-ndim, -1), min_size=1, max_size=most, unique=True))
+    if name == "gaussian_filter":
+        sigma = [data.draw(st.sampled_from([0, 0.4, 1.1])) for _ in axes]
+        order = data.draw(st.integers(0, 2 * (x.dtype.kind in "fc")))
+        return agree(ndimage, name, x, sigma=sigma, order=order, axes=axes, **options)
+    kinds = [
+        "float64",
+        "float32",
+        *["complex64"] * ("complex64" in dtypes and "output" not in options),
+    ]
+    w = values(data.draw(shapes(len(axes), 7)), data.draw(st.sampled_from(kinds)), 1)
+    taps = dict(zip(sorted(axes), w.shape, strict=True))
+    order = axes if len(axes) < ndim else sorted(axes)
+    origin = [data.draw(st.integers(-(taps[axis] // 2), (taps[axis] - 1) // 2)) for axis in order]
+    where = (
+        {"axis": axes[0], "origin": origin[0]} if most == 1 else {"axes": axes, "origin": origin}
+    )
+    agree(ndimage, name, x, w, **options, **where)
+
+
+@pytest.mark.usefixtures("only_indices")
+@pytest.mark.parametrize("check", [check_signal, check_ndimage])
+@settings(max_examples=600)
+@given(st.data())
+def test_the_index_arithmetic(check, data):
+    check(data, ["float64", "complex128"])
+
+
+@pytest.mark.parametrize("check", [check_signal, check_ndimage])
+@pytest.mark.parametrize(
+    "dtypes", [DTYPES[:2], DTYPES[4:], DTYPES], ids=["floats", "integers", "all"]
+)
+@settings(max_examples=EXAMPLES)
+@given(st.data())
+def test_random_calls(check, dtypes, data):
+    check(data, dtypes)
+
+
+@pytest.mark.parametrize("module", [signal, ndimage])
+def test_the_signatures_are_scipys(module):
+    for name in module.__all__:
+        functions = (
+            getattr(module, name),
+            getattr(getattr(scipy, module.__name__.split(".")[-1]), name),
+        )
+        ours, theirs = (
+            [(p.name, p.default, p.kind) for p in inspect.signature(f).parameters.values()]
+            for f in functions
+        )
+        assert ours[:-1] == theirs
+
+
+@pytest.mark.parametrize("border", BORDERS[1:])
+@pytest.mark.parametrize("algo", ["stencil2x4k1w4", "stencil1x4k1w1u", "fft8x0"])
+def test_borders_and_integers_are_read_in_the_kernel_itself(border, algo, monkeypatch):
+    monkeypatch.delattr(Filter, "_bordered")
+    x, w, policy = (
+        values((3, 9, 2), "uint16"),
+        values((4, 5), "float64"),
+        {"algo": algo, "strict_nan": False},
+    )
+    agree(
+        ndimage, "convolve", x, w, output="float32", mode=border, cval=7, axes=(1, 2), policy=policy
+    )
+    assert LAST.forward.name == algo
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", "int16"])
+def test_integer_results_drop_their_fraction_as_scipys_do(dtype):
+    flat = np.repeat(values((6, 4), dtype), 8, 1).repeat(8, 0)  # where the last bit decides
+    agree(ndimage, "correlate", flat, np.full((5, 5), 1 / 25))
+    agree(ndimage, "correlate", flat, values((5, 5), "float64") * 9)  # out of range
+    agree(ndimage, "gaussian_filter", flat, sigma=0.9)
+    for taps in ([-0.1, 0.7, 0.1], [0.1, 0.2, 0.3, 0.4]):
+        agree(ndimage, "convolve1d", flat, np.array(taps), axis=0)
+
+
+def test_a_nan_reaches_only_what_a_weight_joins_it_to():
+    x, cross = values((12, 12), "float32"), np.array([[0, 1, 0], [1, -4, 1], [0, 1, 0]])
+    x[5, 6] = np.nan
+    agree(ndimage, "convolve", x, cross)
+    agree(ndimage, "gaussian_filter", x, sigma=0.5)
+    agree(signal, "convolve", x, values((5, 5), "float32"), method="direct")
+
+
+def test_output_may_be_a_view_or_the_input_itself():
+    x, w = values((6, 8), "float32"), values((3, 3), "float32")
+    expected, image, room = (
+        scipy.ndimage.convolve(x, w),
+        cupy().asarray(x),
+        cupy().zeros((6, 16), "float32"),
+    )
+    for out in (room[:, ::2], image):
+        assert ndimage.convolve(image, w.tolist(), out) is out
+        np.testing.assert_allclose(out.get(), expected, atol=1e-5)
+
+
+def test_a_first_call_waits_for_no_search():
+    agree(signal, "convolve", values((20, 30), "float32"), values((3, 3), "float32"))
+    assert LAST.forward.source == "estimated"
+
+
+@pytest.mark.gpu
+def test_what_we_cannot_do_exactly_goes_to_cupyx(monkeypatch):
+    monkeypatch.delattr(Filter, "__call__")
+    wide = values((9,), "int64") * 2**40, values((3,), "int64")
+    agree(signal, "convolve", *wide, method="direct", may_fall_back=True)
+    four = values((3, 3, 3, 3), "float32"), values((2, 2, 2, 2), "float32")
+    agree(ndimage, "correlate", *four, may_fall_back=True)
+
+
+@pytest.mark.parametrize(
+    ("call", "said"),
+    [
+        (lambda x: signal.convolve(x, x[0]), "as many axes"),
+        (lambda x: signal.convolve(x, x, "middle"), "mode"),
+        (lambda x: signal.convolve(x, x.T, "valid"), "on every axis"),
+        (lambda x: signal.fftconvolve(x, x.T, axes=0), "do not broadcast"),
+        (lambda x: signal.convolve2d(x, x, boundary="edge"), "boundary"),
+        (lambda x: signal.convolve(x.get(), x), "in1"),
+        (lambda x: signal.convolve(x, x, algorithm="timed"), "unknown argument 'algorithm'"),
+        (lambda x: signal.convolve(x, x, cache="choices"), "must be a Cache"),
+        (lambda x: ndimage.convolve(x, x, origin=5), "outside the weights"),
+        (lambda x: ndimage.convolve(x, x[0]), "must fill 2 axes"),
+        (lambda x: ndimage.convolve(x, x, x.T), "output has shape"),
+        (lambda x: ndimage.convolve1d(x, x[0], 2), "out of range"),
+        (lambda x: ndimage.gaussian_filter(x, [1, 2, 3]), "sigma must be one value or 2"),
+    ],
+)
+def test_bad_calls(call, said):
+    with pytest.raises(CudnnSelectError, match=said):
+        call(cupy().asarray(values((3, 4), "float32")))
