@@ -12,6 +12,7 @@ import torch
 from torch.utils.dlpack import from_dlpack
 
 from cudnn_select import Cache, Conv2d
+from cudnn_select.interop.torch import conv2d
 
 CALLS, ROUNDS = 100, 15
 LAYERS = {  # x and w, channels last, and the stride
@@ -41,6 +42,7 @@ def measure(x_shape: tuple[int, ...], w_shape: tuple[int, ...], stride: int) -> 
         lambda: torch.nn.functional.conv2d(tx, next(same_tensor), None, stride),
         lambda: conv(x, next(same)),
         lambda: conv(x, next(fresh)),
+        lambda: conv2d(tx, next(same_tensor), None, stride),
     ]
     rounds = [list(map(seconds_a_call, calls)) for _ in range(ROUNDS)]
     return [statistics.median(column[1:]) for column in zip(*rounds, strict=True)]
@@ -48,7 +50,10 @@ def measure(x_shape: tuple[int, ...], w_shape: tuple[int, ...], stride: int) -> 
 
 if __name__ == "__main__":
     torch.backends.cudnn.benchmark = True
-    print(f"{torch.cuda.get_device_name()}: PyTorch; addresses that recur; that never do")
+    torch.set_grad_enabled(False)
+    print(
+        f"{torch.cuda.get_device_name()}: PyTorch; addresses that recur; that never do; our conv2d"
+    )
     for name, layer in LAYERS.items():
         theirs, *ours = measure(*layer)
         cells = (f"{each * 1e6:5.1f} us ({each / theirs:.2f})" for each in ours)

@@ -11,7 +11,7 @@ images = torch.randn(16, 1, 256, 256, device="cuda", dtype=torch.float16)
 expected = model(images)
 
 accelerate(model)
-result = model(images)  # each layer measures both sides on its first call
+result = model(images)  # the first call measures both sides
 result.float().square().mean().backward()
 print(report(model))
 torch.testing.assert_close(result, expected, atol=1e-2, rtol=1e-2)

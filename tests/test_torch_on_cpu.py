@@ -1,8 +1,11 @@
-"""On the CPU a converted model is PyTorch's own in all but its class."""
+"""On the CPU an accelerated model is PyTorch's own."""
 
 import copy
 import functools
 import io
+import subprocess
+import sys
+import textwrap
 
 import pytest
 
@@ -28,7 +31,7 @@ def test_a_converted_model_keeps_its_parameters_and_results():
     assert ours.accelerate(ours.accelerate(model)) is model
     assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
     assert list(model.state_dict()) == list(plain.state_dict())
-    assert [line.split()[0] for line in ours.report(model).splitlines()] == ["layer", "0", "1"]
+    assert [line.split()[0] for line in ours.report(model).splitlines()] == ["layer", "0", "1", "2"]
 
     file = io.BytesIO()
     torch.save(model, file)
@@ -40,22 +43,13 @@ def test_a_converted_model_keeps_its_parameters_and_results():
 
 
 def test_a_layer_saved_with_only_its_verdicts_and_gains_still_runs():
-    layer = ours.accelerate(nn.Conv2d(2, 2, 1))
-    state = {name: value for name, value in layer.__getstate__().items() if name != "_left"}
-    loaded = type(layer).__new__(type(layer))
-    loaded.__setstate__(state)
-    assert not loaded._left
+    from cudnn_select.interop.torch import modules
+
+    layer, loaded = nn.Conv2d(2, 2, 1), object.__new__(modules.Conv2d)
+    loaded.__setstate__(layer.__getstate__() | {"_verdicts": {}, "_gains": False})
+    assert type(loaded) is nn.Conv2d
+    assert "not measured" in ours.report(loaded)
     assert torch.equal(loaded(x := torch.randn(2, 3, 3)), layer(x))
-
-
-@pytest.mark.parametrize(
-    ("device", "host", "faster"), [(50, 90, True), (95, 10, False), (10, 150, False)]
-)
-def test_host_time_counts_only_against_us(device, host, faster):
-    from cudnn_select.interop.torch.contest import is_faster
-    from cudnn_select.tuning.search.timer import Timing
-
-    assert is_faster(Timing(device, host), Timing(device=100, host=200)) is faster
 
 
 def test_the_functions_take_pytorchs_arguments():
@@ -70,12 +64,13 @@ def test_the_functions_take_pytorchs_arguments():
 
 @pytest.mark.parametrize("transposed", [False, True])
 def test_each_pass_has_the_other_two_as_its_gradients(transposed):
-    from cudnn_select.interop.torch import autograd, passes
+    from cudnn_select.interop.torch import autograd
+    from cudnn_select.interop.torch.task import Settings, Spec, Task
 
     shapes = (2, 2, 5), (2, 2, 3)
-    spec = passes.Spec(*shapes, (2,), (1,), (1,), (0,), 1, transposed, False)
-    three = passes.Passes(spec, torch.float64, False, False)
-    three.theirs = frozenset(PASSES)
+    spec = Spec(*shapes, (2,), (1,), (1,), (0,), 1, transposed, False)
+    task = Task("forward", spec, "float64", -1, False, False, Settings())
+    three = autograd.Passes(task, theirs=frozenset(PASSES))
     tensors = [
         torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in (*shapes, 2)
     ]
@@ -88,7 +83,7 @@ def test_dispatch_modes_and_a_switched_off_cudnn_are_noticed():
     from torch.fx.experimental.proxy_tensor import make_fx
     from torch.utils.flop_counter import FlopCounterMode
 
-    from cudnn_select.interop.torch.passes import is_pytorchs_to_run
+    from cudnn_select.interop.torch.private import is_pytorchs_to_run
 
     seen = [is_pytorchs_to_run()]
     for pre_dispatch in (False, True):
@@ -101,3 +96,34 @@ def test_dispatch_modes_and_a_switched_off_cudnn_are_noticed():
     with torch.device("cpu"):  # a function mode
         seen.append(is_pytorchs_to_run())
     assert seen == [False, True, True, True, True, False]
+
+
+def test_we_are_alone_beside_a_progress_bar_but_beside_no_other_thread():
+    code = """
+        import threading
+        from cudnn_select.runtime.threads import is_alone
+
+        def idle(module):
+            scope = {"__name__": module, "forever": threading.Event()}
+            exec("def run(): forever.wait()", scope)
+            threading.Thread(target=scope["run"], daemon=True).start()
+
+        for module in ("tqdm._monitor", "users_own"):
+            idle(module)
+            print(is_alone())
+    """
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code)], capture_output=True, text=True
+    )
+    assert done.stdout.split() == ["True", "False"]
+
+
+@pytest.mark.parametrize(("searched", "ours_"), [(None, 9), (2, 2.2), (50, 9)])
+def test_a_race_keeps_the_least_disturbed_times(monkeypatch, searched, ours_):
+    from cudnn_select.interop.torch import contest
+    from cudnn_select.tuning.search.timer import Burst, Timing
+
+    runs = {"ours": (9, 30), "theirs": (40, 5)}
+    bursts = {name: [Burst(Timing(each, 1), 0, 1) for each in runs[name]] for name in runs}
+    monkeypatch.setattr(contest.timer, "compare", lambda *_: bursts)
+    assert contest.race({}, searched) == {"ours": (ours_, 1), "theirs": (5, 1)}

@@ -5,29 +5,13 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from on_gpu import in_new_process
-from reference import TOLERANCE
+from on_torch import F, assert_near, launches, nn, ours, random, torch
 from strategies import problems
 
-from cudnn_select.calls.prepared import Prepared
 from cudnn_select.conv import LAYERS
 from cudnn_select.errors import require
 
-torch = pytest.importorskip("torch")
-ours = pytest.importorskip("cudnn_select.interop.torch")
-F, nn = torch.nn.functional, torch.nn
-
 pytestmark = pytest.mark.gpu
-
-
-def random(*shape, dtype=torch.float64, grad=True):
-    values = torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
-    return values.to("cuda", dtype).requires_grad_(grad)
-
-
-def assert_near(actual, expected, precision):
-    assert actual.shape == expected.shape
-    error = (actual.double() - expected.double()).norm() / expected.double().norm().clamp(min=1e-3)
-    assert error < TOLERANCE[precision]
 
 
 def with_gradients(function, *tensors, **options):
@@ -106,7 +90,7 @@ def test_autocast_and_channels_last_on_a_side_stream(precision):
 
 
 def test_pytorchs_flags_are_followed():
-    from cudnn_select.interop.torch.passes import flags
+    from cudnn_select.interop.torch.private import flags
 
     x, w = (random(*shape, dtype=torch.float32) for shape in ((8, 64, 16, 16), (64, 64, 3, 3)))
     assert flags() == (True, False)
@@ -161,21 +145,11 @@ def test_an_accelerated_model_trains_copies_saves_and_compiles(models):
     file = io.BytesIO()
     torch.save(model, file)
     file.seek(0)
-    model[0]._gains = True  # whatever the timing said, the compiled graph must hold our operator
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     for each in (model, copy.deepcopy(model), torch.load(file, weights_only=False), compiled):
         assert_same_step(each, plain, x)
     with torch.inference_mode():
         assert_near(model(x), plain(x), "float16")
-
-
-def test_inductor_compiles_around_our_operator():
-    x = random(2, 8, 9, 9, dtype=torch.float32).contiguous(memory_format=torch.channels_last)
-    tensors = x, random(8, 8, 3, 3, dtype=torch.float32), random(8, dtype=torch.float32)
-    compiled = torch.compile(lambda *t: ours.conv2d(*t, padding=1) * 2, fullgraph=True)
-    expected = with_gradients(lambda *t: F.conv2d(*t, padding=1) * 2, *tensors)
-    for actual, right in zip(with_gradients(compiled, *tensors), expected, strict=True):
-        assert_near(actual, right, "tf32")
 
 
 def test_determinism_keeps_pytorchs_convolution(models):
@@ -187,9 +161,7 @@ def test_determinism_keeps_pytorchs_convolution(models):
 
 @pytest.fixture
 def our_launches(monkeypatch):
-    seen, launch = [], Prepared.launch
-    monkeypatch.setattr(Prepared, "launch", lambda *a, **k: seen.append(launch(*a, **k)))
-    return seen
+    return launches(monkeypatch)
 
 
 @pytest.mark.parametrize("through", ["conv2d", "accelerate"])
@@ -197,7 +169,8 @@ def test_dispatch_modes_see_the_convolution(through, our_launches, monkeypatch):
     from torch.fx.experimental.proxy_tensor import make_fx
     from torch.utils.flop_counter import FlopCounterMode
 
-    monkeypatch.setattr("cudnn_select.interop.torch.contest.is_faster", lambda *_: True)
+    monkeypatch.setattr("cudnn_select.interop.torch.routes.is_worthwhile", lambda _: True)
+    monkeypatch.setattr("cudnn_select.interop.torch.routes._TIE", 1e9)
     layer, x = nn.Conv2d(3, 4, 3, bias=False).cuda().double(), random(2, 3, 8, 8)
     model = (
         ours.accelerate(layer)
@@ -239,18 +212,33 @@ def test_under_a_memory_fraction_one_search_serves_later_calls():
         import warnings, torch
         from cudnn_select.interop.torch import conv2d
         from cudnn_select.tuning.search.strategy import Strategy
-        from cudnn_select.calls.prepared import Prepared
+        from cudnn_select.interop.torch.runner import Runner
 
         warnings.simplefilter("ignore")
-        seen, run, launch = [], Strategy.run, Prepared.launch
+        seen, run = [], Strategy.run
         Strategy.run = lambda self: (seen.append("search"), run(self))
-        Prepared.launch = lambda *a, **k: (launch(*a, **k), seen.append("launch"))
+        Runner.theirs = lambda *_: seen.append("theirs")
         x, w = torch.randn(64, 64, 56, 56, device="cuda"), torch.randn(64, 64, 3, 3, device="cuda")
         expected = torch.nn.functional.conv2d(x[:1].double(), w.double(), padding=1)
         room = torch.cuda.memory_reserved() + 400 * 2**20
         torch.cuda.set_per_process_memory_fraction(room / torch.cuda.mem_get_info()[1])
         for _ in range(2500):
             error = (conv2d(x, w, padding=1)[:1] - expected).norm() / expected.norm()
-        print(seen.count("search"), seen.count("launch"), bool(error < 3e-3))
+        print(seen.count("search"), seen.count("theirs"), bool(error < 3e-3))
     """
-    assert in_new_process(code) == "1 2500 True"
+    assert in_new_process(code) == "1 0 True"
+
+
+def test_the_backward_pass_is_replayed_while_its_caller_waits():
+    code = """
+        import torch
+        from cudnn_select.interop.torch import conv2d
+        from cudnn_select.program import replay
+
+        x, w = (torch.randn(8, 8, 3, 3, device="cuda", requires_grad=True) for _ in range(2))
+        g = torch.ones(8, 8, 1, 1, device="cuda")
+        for _ in range(10):
+            torch.autograd.grad(conv2d(x, w, algo="heuristic"), [x, w], g)
+        print(len({id(replays()) for replays, _ in replay._recorded}))
+    """
+    assert in_new_process(code) == "2"

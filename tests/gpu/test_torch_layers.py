@@ -5,21 +5,16 @@ import gc
 import weakref
 
 import pytest
-from test_torch import assert_near, nn, ours, random, torch
+from on_torch import QUICK, assert_near, nn, ours, random, torch
 
 prune = pytest.importorskip("torch.nn.utils.prune")
 
-pytestmark = pytest.mark.gpu
-
-
-@pytest.fixture(autouse=True)
-def ours_always_wins(monkeypatch):
-    monkeypatch.setattr("cudnn_select.interop.torch.contest.is_faster", lambda *_: True)
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("rig")]
 
 
 def pair(layer):
     plain = layer.cuda()
-    return ours.accelerate(copy.deepcopy(plain)), plain
+    return ours.accelerate(copy.deepcopy(plain), **QUICK), plain
 
 
 def forward(layer, x, precision="float16"):
@@ -131,17 +126,12 @@ def test_a_captured_step(layers, x):
     assert_all_near([captured, step(layers[1], x.detach().requires_grad_())])
 
 
-def test_a_layer_that_lost_still_measures_other_inputs(layers, x, monkeypatch):
-    with monkeypatch.context() as patched:
-        patched.setattr("cudnn_select.interop.torch.contest.is_faster", lambda *_: False)
-        assert not is_fused(forward(layers[0], x))
-    assert_all_near([step(layer, x) for layer in layers])
-    assert not is_fused(forward(layers[0], x))
-    assert is_fused(forward(layers[0], x[:1]))
+def test_a_pruned_layer_runs_on_its_new_weights(layers, x):
+    assert is_fused(forward(layers[0], x))
     for layer in layers:
         prune.custom_from_mask(layer, "weight", layer.weight > 0)
     assert_all_near([step(layer, x) for layer in layers])
-    assert is_fused(forward(ours.accelerate(layers[0]), x))
+    assert is_fused(forward(layers[0], x))
 
 
 def test_measuring_leaves_no_activation_for_the_garbage_collector():

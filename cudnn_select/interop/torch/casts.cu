@@ -8,7 +8,7 @@ struct Counts {
     int first, second;
 };
 
-// Narrows two arrays into one, the second straight after the first.
+// Narrows `in` into `out`, and `other` into where the bias pointer says.
 KERNEL narrow_both(Operands o, Counts s) {
     Real values[EACH];
 #pragma unroll
@@ -20,7 +20,8 @@ KERNEL narrow_both(Operands o, Counts s) {
 #pragma unroll
     for (int e = 0; e < EACH; ++e) {
         const int i = (blockIdx.x * EACH + e) * THREADS + threadIdx.x;
-        if (i < s.first + s.second) o.out[i] = narrow(values[e]);
+        if (i < s.first) o.out[i] = narrow(values[e]);
+        else if (i < s.first + s.second) ((T *)o.bias)[i - s.first] = narrow(values[e]);
     }
 }
 

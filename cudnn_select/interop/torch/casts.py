@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ...problem import ceil_div
+from ...program.epilogue import Epilogue
 from ...program.kernels import THREADS, KernelCall, Source
 from ...program.steps import Kernel, Program
 
@@ -14,7 +15,8 @@ def _program(name: str, dtype: str, first: int, second: int) -> Program:
         Source.beside(__file__, "casts.cu", dtype),
         (ceil_div(first + second, _EACH * THREADS),),
     )
-    return Program((Kernel(KernelCall(source, name, grid, (first, second))),))
+    call = KernelCall(source, name, grid, (first, second))
+    return Program((Kernel(call, epilogue=Epilogue(bias=1.0 if second else None)),))
 
 
 def narrow_both(dtype: str, first: int, second: int) -> Program:

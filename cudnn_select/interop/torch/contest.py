@@ -1,126 +1,87 @@
-"""Times our convolution against PyTorch's on one layer's real call, host time included."""
+"""Times one task against what PyTorch or Inductor would run in its place."""
 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from math import prod
+from typing import NamedTuple
 
 import torch
 
-from ...errors import CudnnSelectError
+from ...problem import Shape, dense_strides
 from ...tuning.search import timer
 from ...tuning.search.timer import Timing
-from .functional import Arguments, Convolver, pytorchs, repeater, state
-from .fused import fuse
-from .passes import Passes, Tensor, as_host, passes_for
-
-#: Ours must take no more than this share of PyTorch's time to count as faster.
-MARGIN = 0.93
-# A network starts autograd once for all its layers, so the calls that we time share that too.
-_STEPS = 4
+from ...tuning.timed import SEARCHING
+from . import private, progress, runner
+from .runner import Runner
+from .task import Tensor
 
 
-@dataclass(frozen=True)
-class Verdict:
-    """The outcome for one input. Times are seconds for the forward call and its backward."""
+class Rival(NamedTuple):
+    """Eager PyTorch adds its bias itself. Inductor spends a `share` of a pass on the epilogue."""
 
-    shape: tuple[int, ...]
-    ours: Convolver | None  # None leaves the call to PyTorch
-    remark: str
-    pytorch_time: float | None = None
-    our_time: float | None = None
+    channels_last: bool
+    share: float | None = None
 
 
-def _race(calls: Mapping[str, Callable[[], object]]) -> dict[str, Timing]:
-    return {name: timer.median(runs) for name, runs in timer.compare(calls, 5).items()}
+def race(calls: Mapping[str, Callable[[], object]], searched: float | None) -> dict[str, Timing]:
+    """The best of each, since whatever else uses the machine only adds time.
 
-
-def is_faster(ours: Timing, theirs: Timing) -> bool:
-    """Whether ours, host time included, beats PyTorch's time on the GPU.
-
-    Host time that we seem to save does not count. Within a model our code runs from colder caches
-    than in this race, and such gains turn into losses.
+    A verdict lasts, so a disturbed race must not put ours far above its `searched` time.
     """
-    return ours.cost < MARGIN * theirs.device
+    rounds = {name: [run.timing for run in runs] for name, runs in timer.compare(calls, 5).items()}
+    rounds["ours"] += [Timing(1.1 * searched, math.inf)] if searched else []
+    return {name: Timing(*map(min, zip(*times, strict=True))) for name, times in rounds.items()}
 
 
-def _share_passes(
-    passes: Passes, operands: dict[str, tuple[Tensor, Tensor, Tensor | None]]
-) -> list[str]:
-    """Leave each pass to whoever runs it faster, and name those that are ours."""
-    won = []
-    for pass_, tensors in operands.items():
-        sides = {"theirs": passes.run_theirs, "ours": passes.run_ours}
-        times = _race(
-            {side: functools.partial(run, pass_, *tensors) for side, run in sides.items()}
+def _random(ours: Runner, shape: Shape) -> Tensor:
+    device = torch.device(private.DEVICE, max(0, ours.task.device))
+    values = torch.empty(prod(shape), dtype=ours.dtype, device=device)
+    return values.normal_(0, 0.1, generator=torch.Generator(device))  # not the model's stream
+
+
+def _viewed(values: Tensor, shape: Shape, channels_last: bool) -> Tensor:
+    return values.as_strided(shape, dense_strides(shape, channels_last))
+
+
+def _times(ours: Runner, rival: Rival) -> tuple[Timing, Timing]:
+    """Each side allocates its result, so that no more is held than PyTorch's operator needs."""
+    task, shapes = ours.task, ours.shapes
+    values = [_random(ours, shape) for shape in shapes[:2]]
+    (a, b), (their_a, their_b) = (
+        [_viewed(*each, last) for each in zip(values, shapes, strict=False)]
+        for last in (task.spec.channels_last, rival.channels_last)
+    )
+    bias = _random(ours, shapes[2][1:2]) if task.bias else None
+    added, like, count = _random(ours, shapes[2]) if task.residual else None, None, prod(shapes[2])
+    if task.pass_ != "forward":  # only its shape and order are read
+        roomy = next((each for each in values if len(each) >= count), None)
+        like = _viewed(
+            a.new_empty(count) if roomy is None else roomy, shapes[2], rival.channels_last
         )
-        if is_faster(times["ours"], times["theirs"]):
-            won.append(pass_)
-            passes.theirs -= {pass_}
-        else:
-            passes.theirs |= {pass_}
-    return won
+    launch = functools.partial(runner.launch, ours.prepared(), task.device, a, b)
+    calls: dict[str, Callable[[], object]] = {
+        "ours": lambda: launch(a.new_empty(count), bias, added),
+        "theirs": ours.theirs(their_a, their_b, bias if rival.share is None else None, like),
+    }
+    if rival.share:
+        calls["pass"] = lambda: (
+            a.new_empty(count).relu_() if added is None else a.new_empty(count).add_(added)
+        )
+    times = race(calls, ours.prepared().choice.time)
+    more = (each * (rival.share or 0) for each in times.get("pass", (0, 0)))
+    return Timing(*map(sum, zip(times["theirs"], more, strict=True))), times["ours"]
 
 
-def _contest(x: Tensor, w: Tensor, bias: Tensor | None, arguments: Arguments) -> Verdict:
-    shape, training = tuple(x.shape), torch.is_grad_enabled()
-    x, w = (tensor.detach().requires_grad_(training and tensor.requires_grad) for tensor in (x, w))
-    if bias is not None:
-        bias = bias.detach().requires_grad_(training and bias.requires_grad)
-    leaves = [t for t in (x, w, bias) if t is not None and t.requires_grad]
-    with torch.no_grad():
-        if (stated := state(x, w, bias, arguments)) is None:
-            return Verdict(shape, None, "only PyTorch runs this call")
-        passes = passes_for(stated.spec, stated.x, True)
-        dy = stated.x.new_empty(passes.y_shape)
-        dy = passes.dense(dy.normal_(generator=torch.Generator(x.device)))  # not the model's stream
-        operands = {"forward": (stated.x, stated.w, stated.bias)}
-        if x.requires_grad:
-            operands["backward_data"] = dy, stated.w, None
-        if w.requires_grad:
-            operands["backward_filter"] = stated.x, dy, None
-        won = _share_passes(passes, operands)
-    if not won:
-        return Verdict(shape, None, "no pass is faster")
-    # Each way to run the layer, with the passes that are ours in it.
-    ways: dict[str, tuple[Convolver, list[str]]] = {}
-    if fused := fuse(passes, list(operands), (x, w, bias), stated, arguments):
-        ways["fused"] = fused, list(operands)
-    if not fused or len(won) < len(operands):
-        ways["shared"] = repeater(x, w, bias, arguments), won
-
-    def steps(convolve: Convolver) -> Callable[[], object]:
-        def run() -> object:
-            ys = [convolve(x, w, bias) for _ in range(_STEPS)]
-            return torch.autograd.grad(ys, leaves, [dy.view_as(ys[0])] * _STEPS) if leaves else ys
-
-        return run
-
-    calls = {name: steps(convolve) for name, (convolve, _) in ways.items()}
-    timings = _race({"theirs": steps(functools.partial(pytorchs, a=arguments)), **calls})
-    theirs = timings.pop("theirs")
-    best = min(timings, key=lambda name: timings[name].cost)
-    ours, (convolve, taken) = timings[best], ways[best]
-    times = theirs.cost / _STEPS, ours.cost / _STEPS
-    if is_faster(ours, theirs):
-        choices = (passes.prepared(p, operands[p][2] is not None).choice for p in taken)
-        names = (f"{p}: {c.name.partition(':')[0]}" for p, c in zip(taken, choices, strict=True))
-        return Verdict(shape, convolve, ", ".join(names), *times)
-    cause = "the host sets the pace" if ours.host > ours.device else "the gain is too small"
-    return Verdict(shape, None, cause, *times)
-
-
-def judge(x: Tensor, w: Tensor, bias: Tensor | None, arguments: Arguments) -> Verdict:
-    """Leaves gradients, random state and activation checkpointing as they were."""
-    unhooked = torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t)
-    # Autocast would cast our copy of x once for PyTorch's side, and not on every call.
-    casting = torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda")
-    uncached = torch.autocast("cuda", *casting, cache_enabled=False)
-    # A step wakes autograd's thread once, whatever its layers do, and that can take long.
-    here = torch.autograd.set_multithreading_enabled
-    try:
-        with torch.cuda.device(x.device), as_host(), unhooked, uncached, here(False):
-            return _contest(x, w, bias, arguments)
-    except (CudnnSelectError, torch.cuda.OutOfMemoryError) as error:
-        return Verdict(tuple(x.shape), None, str(error).splitlines()[0])
+def measure(ours: Runner, rival: Rival) -> tuple[Timing, Timing]:
+    """Their time and ours, on tensors of our own."""
+    with (
+        SEARCHING,
+        progress.tuning(ours.task),
+        runner.as_host(ours.task.device),
+        torch.no_grad(),
+        torch.autocast(private.DEVICE, enabled=False),
+    ):
+        return _times(ours, rival)

@@ -2,154 +2,60 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any
 
-import torch
-import torch.nn.functional as F
+from torch.compiler import is_compiling
 
-from ...errors import ArgumentError, ArgumentTypeError
-from ...problem import Shape
-from . import autograd
-from .passes import Spec, Tensor, is_pytorchs_to_run, passes_for
+from ...tuning.algo import DEFAULT, AlgoArgument
+from ...tuning.cache import Cache
+from . import operator
+from .calls import Arguments, Ints, kind_of, pytorchs
+from .routes import FUNCTIONS_SEEN, Route, keep, route_for
+from .task import Settings, Tensor
 
-Ints = int | Sequence[int]
-Convolver = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+#: What `kind_of` and hashing its result raise for calls that have no route.
+NO_KIND = TypeError, AttributeError, RuntimeError
 
-_DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
-_PYTORCHS: tuple[tuple[Callable[..., Tensor], ...], ...] = (
-    (F.conv1d, F.conv2d, F.conv3d),
-    (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d),
-)
-
-
-class Arguments(NamedTuple):
-    rank: int
-    transposed: bool
-    stride: Ints
-    padding: Ints | str
-    dilation: Ints
-    groups: int
-    output_padding: Ints = 0
+_MOST_ROUTES = 1024
+_routes: dict[object, Route] = {}
 
 
-class Statement(NamedTuple):
-    """A call with a batch axis, even padding and autocast applied."""
+def hashable(values: tuple[Any, ...]) -> tuple[Any, ...]:
+    def frozen(value: Any) -> Any:
+        return tuple(value) if isinstance(value, list) else value
 
-    spec: Spec
-    x: Tensor
-    w: Tensor
-    bias: Tensor | None
+    return tuple(tuple(v.items()) if isinstance(v, Mapping) else frozen(v) for v in values)
 
 
-def pytorchs(x: Tensor, w: Tensor, bias: Tensor | None, a: Arguments) -> Tensor:
-    function = _PYTORCHS[int(a.transposed)][a.rank - 1]
-    if a.transposed:
-        return function(x, w, bias, a.stride, a.padding, a.output_padding, a.groups, a.dilation)
-    return function(x, w, bias, a.stride, a.padding, a.dilation, a.groups)
+def _convolve(x: Tensor, w: Tensor, bias: Tensor | None, given: tuple[Any, ...]) -> Tensor:
+    """`given` holds the `Arguments`, then the algo, the time budget and the cache."""
+    if is_compiling():
+        return operator.traced(x, w, bias, Arguments(*given[:7]), *given[7:])
+    try:
+        route = _routes.get(kind_of(x, w, bias, given))
+    except NO_KIND:
+        route = None
+    if route is None or not route.uses_left:
+        route = _find(x, w, bias, given)
+    if route is None or route.run is None:
+        return pytorchs(x, w, bias, Arguments(*given[:7]))
+    route.uses_left -= 1
+    return route.run(x, w, bias)
 
 
-def is_transformed() -> bool:
-    """Whether PyTorch must see each operator, as under a trace, vmap or forward-mode gradients."""
-    return (
-        is_pytorchs_to_run()
-        or torch._C._get_tracing_state() is not None
-        or torch._C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
-    )
-
-
-def is_plain(*tensors: Tensor | None) -> bool:
-    """Whether these are ordinary tensors on one GPU, that nothing is transforming."""
-    present = [tensor for tensor in tensors if tensor is not None]
-    if not all(
-        isinstance(t, Tensor) and t.is_cuda and t.device == present[0].device for t in present
-    ):
-        return False
-    if torch.compiler.is_compiling():
-        return not torch.compiler.is_exporting()
-    return (
-        all(type(t) in (Tensor, torch.nn.Parameter) and not t.is_nested for t in present)
-        and all(tensor.layout == torch.strided for tensor in present)
-        and not is_transformed()
-    )
-
-
-def _autocast(tensor: Tensor) -> Tensor:
-    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
-    return tensor.to(torch.get_autocast_dtype("cuda")) if eligible else tensor
-
-
-def _per_axis(value: Ints, rank: int) -> Shape:
-    values = tuple(value) if isinstance(value, list | tuple) else (value,)
-    return values * rank if len(values) == 1 else values
-
-
-def _prefers_channels_last(tensor: Tensor) -> bool:
-    return tensor.dim() > 3 and tensor.stride(1) == 1 and tensor.stride(2) > 1
-
-
-def state(x: Tensor, w: Tensor, bias: Tensor | None, a: Arguments) -> Statement | None:
-    """The call in our terms, or None if it is PyTorch's to run, or to refuse in its own words."""
-    if not is_plain(x, w, bias) or w.dim() != a.rank + 2 or x.dim() not in (a.rank + 1, a.rank + 2):
+def _find(x: Tensor, w: Tensor, bias: Tensor | None, given: tuple[Any, ...]) -> Route | None:
+    key = route = None
+    with contextlib.suppress(*NO_KIND):
+        route, key = _routes.get(kind := kind_of(x, w, bias, hashable(given))), kind
+    if route and (route.uses_left or not route.review()):
+        return route
+    arguments, settings = Arguments(*hashable(given[:7])), Settings.of(*given[7:])
+    if key is None:
         return None
-    if torch.is_autocast_enabled("cuda"):
-        x, w, bias = _autocast(x), _autocast(w), None if bias is None else _autocast(bias)
-    outputs = w.shape[1] * a.groups if a.transposed else w.shape[0]
-    if bias is not None and (bias.dtype != x.dtype or bias.shape != (outputs,)):
-        return None
-    if x.dtype not in _DTYPES or w.dtype != x.dtype or x.numel() == 0:
-        return None
-    if x.dim() < w.dim():
-        x = x.unsqueeze(0)
-    stride, dilation = _per_axis(a.stride, a.rank), _per_axis(a.dilation, a.rank)
-    if not isinstance(a.padding, str):
-        padding = _per_axis(a.padding, a.rank)
-    elif a.padding == "valid" and not a.transposed:
-        padding = (0,) * a.rank
-    elif a.padding == "same" and not a.transposed and max(stride) == 1 and len(dilation) == a.rank:
-        totals = [d * (r - 1) for d, r in zip(dilation, w.shape[2:], strict=True)]
-        padding = tuple(total // 2 for total in totals)
-        if any(total % 2 for total in totals):
-            x = F.pad(x, [side for total in reversed(totals) for side in (0, total % 2)])
-    else:
-        return None
-    geometry = stride, padding, dilation, _per_axis(a.output_padding, a.rank)
-    channels_last = _prefers_channels_last(x) or _prefers_channels_last(w)
-    spec = Spec(tuple(x.shape), tuple(w.shape), *geometry, a.groups, a.transposed, channels_last)
-    return Statement(spec, x, w, bias)
-
-
-def convolve(
-    x: Tensor, w: Tensor, bias: Tensor | None, arguments: Arguments, selective: bool = False
-) -> Tensor:
-    if (stated := state(x, w, bias, arguments)) is None:
-        return pytorchs(x, w, bias, arguments)
-    if torch.compiler.is_compiling():
-        y = autograd.compiled(*stated, selective)
-    else:
-        try:
-            passes = passes_for(stated.spec, stated.x, selective)
-        except (ArgumentError, ArgumentTypeError):
-            return pytorchs(x, w, bias, arguments)
-        y = autograd.eager(passes, "forward", stated.x, stated.w, stated.bias)
-    return y if x.dim() == w.dim() else y.squeeze(0)
-
-
-def repeater(x: Tensor, w: Tensor, bias: Tensor | None, arguments: Arguments) -> Convolver:
-    """The selective `convolve` for more calls of this very kind, with less to do on the host."""
-    stated = state(x, w, bias, arguments)
-    if stated is None or stated.x.shape != x.shape:
-        return lambda x, w, bias: convolve(x, w, bias, arguments, True)
-    passes, dtype = passes_for(stated.spec, stated.x, True), stated.x.dtype
-
-    def repeat(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
-        if is_transformed():
-            return pytorchs(x, w, bias, arguments)
-        bias = None if bias is None else bias.to(dtype)
-        return autograd.eager(passes, "forward", x.to(dtype), w.to(dtype), bias)
-
-    return repeat
+    route = route_for((x, w, bias), arguments, settings, FUNCTIONS_SEEN, contested=False)
+    return route and keep(_routes, key, route, _MOST_ROUTES)
 
 
 def _ordinary(rank: int) -> Callable[..., Tensor]:
@@ -161,10 +67,13 @@ def _ordinary(rank: int) -> Callable[..., Tensor]:
         padding: Ints | str = 0,
         dilation: Ints = 1,
         groups: int = 1,
+        *,
+        algo: AlgoArgument = DEFAULT,
+        time_budget: float = 1.0,
+        cache: Cache | None = None,
     ) -> Tensor:
-        return convolve(
-            input, weight, bias, Arguments(rank, False, stride, padding, dilation, groups)
-        )
+        given = rank, False, stride, padding, dilation, groups, 0, algo, time_budget, cache
+        return _convolve(input, weight, bias, given)
 
     return _named(conv, f"conv{rank}d")
 
@@ -179,16 +88,23 @@ def _transposed(rank: int) -> Callable[..., Tensor]:
         output_padding: Ints = 0,
         groups: int = 1,
         dilation: Ints = 1,
+        *,
+        algo: AlgoArgument = DEFAULT,
+        time_budget: float = 1.0,
+        cache: Cache | None = None,
     ) -> Tensor:
-        arguments = Arguments(rank, True, stride, padding, dilation, groups, output_padding)
-        return convolve(input, weight, bias, arguments)
+        geometry = rank, True, stride, padding, dilation, groups, output_padding
+        return _convolve(input, weight, bias, (*geometry, algo, time_budget, cache))
 
     return _named(conv, f"conv_transpose{rank}d")
 
 
 def _named(function: Callable[..., Tensor], name: str) -> Callable[..., Tensor]:
     function.__name__ = function.__qualname__ = name
-    function.__doc__ = f"``torch.nn.functional.{name}``, run the fastest way that a search finds."
+    function.__doc__ = (
+        f"``torch.nn.functional.{name}``, run the fastest way that a search finds.\n\n"
+        "`algo`, `time_budget` and `cache` are those of `accelerate`."
+    )
     return function
 
 

@@ -1,38 +1,37 @@
-"""One kind of call of a converted layer as a single autograd node, for the least host time.
+"""One kind of call as a single autograd node and a single program, for the least host time.
 
 Under autocast PyTorch spends more on casting the parameters and their gradients, an operator and
-a node each, than on the convolution. Here each of those is only a launch.
+a node each, than on the convolution. Here each of those is a step, and the steps are replayed.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from ...calls.prepared import Prepared
 from ...lowlevel.driver import relaxed_capture
-from ...problem import ALIGNMENT, Shape, round_up
+from ...problem import ALIGNMENT, dense_strides, round_up
 from ...program.bias import bias_gradient
-from ...program.executable import Executable
+from ...program.executable import Addresses, Executable
 from ...program.kernels import INDEX_LIMIT
+from ...program.steps import Program, Ref, Step
+from ...runtime.capture import current_capture, is_capturing
 from ...runtime.context import current_context, this_thread
 from ...runtime.memory import WORKSPACE_ALIGNMENT
-from . import casts
-from .functional import Arguments, Statement, is_transformed, pytorchs
-from .passes import (
-    NO_MEMORY,
-    Passes,
-    Tensor,
-    current_device,
-    current_stream,
-    dtype_name,
-    free,
-    is_pytorchs_to_run,
-    reserve,
-)
+from . import casts, private
+from .calls import Convolver
+from .runner import NO_MEMORY, Runner
+from .task import Tensor, dtype_name
 
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
+_Needed = tuple[bool, ...]  # of the three gradients; empty for the forward pass
+
+# Places among the addresses. Forward, the last two are the bias and the 16-bit weights.
+_ROOM, _X, _W, _Y, _DB, _DW, _DX = map(Ref, range(7))
+_SIGHTINGS = 3  # a layer's addresses that have come back twice will keep doing so
 
 
 class Fused:
@@ -40,120 +39,128 @@ class Fused:
 
     def __init__(
         self,
-        passes: Passes,
-        needed: Sequence[str],
+        forward: Runner,
+        prepared: dict[str, Prepared],
+        theirs: frozenset[str],
         x: Tensor,
         w: Tensor,
-        biased: bool,
-        a: Arguments,
+        other: Convolver,
     ) -> None:
-        spec, dtype = passes.spec, passes.dtype
-        self._spec, self._arguments, self._format = spec, a, spec.memory_format
-        self._dtype, self._device, self._index = dtype, x.device, x.device.index
-        self._casts_x, self._casts, self._parameter_dtype = (
-            x.dtype != dtype,
-            w.dtype != dtype,
-            w.dtype,
+        task, dtype, y_shape = forward.task, forward.dtype, forward.shapes[2]
+        spec, self._biased, self._index = task.spec, task.bias, task.device
+        self._spec, self._format, self._other, self.prepared = (
+            spec,
+            spec.memory_format,
+            other,
+            prepared,
         )
-        self._x, self._y = self._dense(spec.x_shape), self._dense(passes.y_shape)
-        self._w, self._channels = (spec.w_shape, w.stride()), passes.y_shape[1]
-        self.prepared = {
-            name: passes.prepared(name, biased and name == "forward") for name in needed
-        }
-        self._launches = {name: prepared.launch for name, prepared in self.prepared.items()}
+        self._copies_x = x.dtype != dtype or not x.is_contiguous(memory_format=self._format)
+        self._dtype, self._casts, self._count = dtype, w.dtype != dtype, w.numel()
+        # What `private.empty` takes.
+        self._x = spec.x_shape, dense_strides(spec.x_shape, spec.channels_last), dtype
+        self._y, self._bias = (y_shape, forward.strides, dtype), (y_shape[1:2], (1,), w.dtype)
+        self._w, self._narrow_w = ((spec.w_shape, w.stride(), each) for each in (w.dtype, dtype))
+        self._theirs = tuple(name in theirs for name in ("backward_data", "backward_filter"))
+        self._executables: dict[tuple[object, _Needed], Executable] = {}
 
-        self._programs, count, name = {}, w.numel(), dtype_name(dtype)
-        backward = [p.workspace for pass_, p in self.prepared.items() if pass_ != "forward"]
-        if biased:
-            program = bias_gradient(name, dtype_name(w.dtype), passes.y_shape, spec.channels_last)
-            self._programs["sum"] = program
-            backward.append(program.workspace)
-        if self._casts:
-            self._programs["narrow"] = casts.narrow_both(name, count, self._channels * biased)
-            self._programs["widen"] = casts.widen(name, count)
-        self._by_thread: dict[object, dict[str, Executable]] = {}
-        self._w_bytes, self._copy_size = count * dtype.itemsize, count + self._channels * biased
-        self._forward_room = self.prepared["forward"].workspace
-        # The 16-bit filter gradient lies after the workspace.
-        self._dw_offset = round_up(max(backward, default=0), WORKSPACE_ALIGNMENT)
-        self._backward_room = self._dw_offset + self._w_bytes * self._casts
+    def _pass(self, name: str, a: Ref, b: Ref, out: Ref, bias: Ref = _DB) -> tuple[Step, ...]:
+        return self.prepared[name]._executable().program.placed(a, b, out, _ROOM, bias)
 
-    def _helpers(self) -> dict[str, Executable]:
-        """This thread's own."""
-        if (found := self._by_thread.get(this_thread.state)) is None:
-            context = current_context()
+    def _forward_program(self) -> Program:
+        room = self.prepared["forward"].workspace
+        if not self._casts:
+            return Program(self._pass("forward", _X, _W, _Y), room)
+        bias = _ROOM.plus(round_up(room, WORKSPACE_ALIGNMENT))
+        channels = self._biased * self._y[0][1]
+        cast = casts.narrow_both(dtype_name(self._dtype), self._count, channels)
+        steps = cast.placed(_W, _DB, _DW, _ROOM, bias) + self._pass("forward", _X, _DW, _Y, bias)
+        return Program(steps, bias.offset + channels * self._dtype.itemsize)
+
+    def _backward_program(self, needed: _Needed) -> Program:
+        name, steps = dtype_name(self._dtype), list[Step]()
+        room = max(
+            (p.workspace for pass_, p in self.prepared.items() if pass_ != "forward"), default=0
+        )
+        if needed[2]:
+            sums = bias_gradient(name, dtype_name(self._w[2]), self._y[0], self._spec.channels_last)
+            steps += sums.placed(_Y, _Y, _DB, _ROOM)
+            room = max(room, sums.workspace)
+        if needed[1] and self._casts:
+            narrow = _ROOM.plus(round_up(room, WORKSPACE_ALIGNMENT))
+            steps += self._pass("backward_filter", _X, _Y, narrow)
+            steps += casts.widen(name, self._count).placed(narrow, narrow, _DW, _ROOM)
+            room = narrow.offset + self._count * self._dtype.itemsize
+        elif needed[1]:
+            steps += self._pass("backward_filter", _X, _Y, _DW)
+        if needed[0]:
+            steps += self._pass("backward_data", _Y, _W, _DX)
+        return Program(tuple(steps), room)
+
+    def _queue(self, needed: _Needed, at: Addresses) -> None:
+        if (executable := self._executables.get((this_thread.state, needed))) is None:
             with relaxed_capture():
-                found = {name: Executable(each, context) for name, each in self._programs.items()}
-            self._by_thread[this_thread.state] = found
-        return found
-
-    def _dense(self, shape: Shape) -> tuple[Shape, Shape]:
-        return shape, torch.empty(shape, device="meta", memory_format=self._format).stride()
+                context = current_context()
+                program = self._backward_program(needed) if needed else self._forward_program()
+                executable = Executable(program, context, replay=True, sightings=_SIGHTINGS)
+            self._executables[this_thread.state, needed] = executable
+        stream, size = private.current_stream(self._index), executable.program.workspace
+        room = size and private.reserve(size, stream)
+        try:
+            if stream and is_capturing(stream):
+                current_capture(stream).kept.append(executable)
+                executable.launch(stream, (room, *at))
+            else:
+                executable.run(stream, (room, *at))
+        finally:
+            if room:
+                private.free(room)
 
     def __call__(self, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
-        if not is_transformed() and current_device() == self._index:
-            x = (x.to(self._dtype) if self._casts_x else x).contiguous(memory_format=self._format)
-            if _ordinary(x, w) and (bias is None or (bias.is_contiguous() and not bias.is_neg())):
+        if not private.is_transformed() and private.current_device() == self._index:
+            if self._copies_x:
+                x = x.to(self._dtype).contiguous(memory_format=self._format)
+            if _ordinary(x, w) and (bias is None or _ordinary_bias(bias)):
                 try:
                     if not torch.is_grad_enabled():
                         return self.forward(x, w, bias)[0]
                     return _apply(x, w, bias, self)
                 except NO_MEMORY:
-                    pass  # PyTorch looks for a plan that fits
-        return pytorchs(x, w, bias, self._arguments)
+                    pass
+        return self._other(x, w, bias)
 
     def forward(self, x: Tensor, w: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The result, and the weights that made it: `w` itself or a flat 16-bit copy."""
-        stream = current_stream(self._index)
-        w_at, bias_at = w.data_ptr(), 0 if bias is None else bias.data_ptr()
-        if self._casts:
-            w = x.new_empty(self._copy_size)
-            copy_at = w.data_ptr()
-            self._helpers()["narrow"].launch(stream, (w_at, bias_at, copy_at, 0, 0))
-            w_at, bias_at = copy_at, bias_at and copy_at + self._w_bytes
-        y = x.new_empty_strided(*self._y)
-        room = self._forward_room and reserve(self._forward_room, stream)
-        try:
-            self._launches["forward"](
-                x.data_ptr(), w_at, y.data_ptr(), bias=bias_at, workspace=room, stream=stream
-            )
-        finally:
-            if room:
-                free(room)
-        return y, w
+        """The result, and the weights that made it: `w` itself or a 16-bit copy."""
+        y, used = private.empty(*self._y), private.empty(*self._narrow_w) if self._casts else w
+        bias_at = 0 if bias is None else bias.data_ptr()
+        self._queue((), (x.data_ptr(), w.data_ptr(), y.data_ptr(), bias_at, used.data_ptr()))
+        return y, used
 
-    def backward(self, g: Tensor, x: Tensor, w: Tensor, needed: Sequence[bool]) -> Gradients | None:
+    def backward(self, g: Tensor, x: Tensor, w: Tensor, needed: _Needed) -> Gradients | None:
         """None if this is PyTorch's to run."""
-        if type(g) is not Tensor or not torch._C._has_storage(g) or is_pytorchs_to_run():
+        if type(g) is not Tensor or not private.has_storage(g) or private.is_pytorchs_to_run():
             return None
         # Hooks on saved tensors may hand them back in another order.
-        g, x = g.contiguous(memory_format=self._format), x.contiguous(memory_format=self._format)
-        w = w.contiguous() if self._casts else w.contiguous(memory_format=self._format)
-        if not (_ordinary(g, x) and _ordinary(w, w)):
+        if (g.stride(), x.stride(), w.stride()) != (self._y[1], self._x[1], self._w[1]):
+            g, x, w = (each.contiguous(memory_format=self._format) for each in (g, x, w))
+        g_at, x_at, w_at = g.data_ptr(), x.data_ptr(), w.data_ptr()
+        if (g_at | x_at | w_at) % ALIGNMENT or g.is_neg() or x.is_neg() or w.is_neg():
             return None
-        stream, helpers, g_at = current_stream(self._index), self._helpers(), g.data_ptr()
-        dx = dw = db = None
-        room = self._backward_room and reserve(self._backward_room, stream)
-        try:
-            if needed[2]:
-                db = g.new_empty(self._channels, dtype=self._parameter_dtype)
-                helpers["sum"].launch(stream, (g_at, 0, db.data_ptr(), 0, room))
-            if needed[1]:
-                dw = g.new_empty_strided(*self._w, dtype=self._parameter_dtype)
-                dw_at = room + self._dw_offset if self._casts else dw.data_ptr()
-                self._launches["backward_filter"](
-                    x.data_ptr(), g_at, dw_at, bias=0, workspace=room, stream=stream
-                )
-                if self._casts:
-                    helpers["widen"].launch(stream, (dw_at, 0, dw.data_ptr(), 0, 0))
-            if needed[0]:
-                dx = g.new_empty_strided(*self._x)
-                self._launches["backward_data"](
-                    g_at, w.data_ptr(), dx.data_ptr(), bias=0, workspace=room, stream=stream
-                )
-        finally:
-            if room:
-                free(room)
+        dx = dw = None
+        if any(self._theirs):  # autograd casts such a filter gradient
+            left = [
+                wanted and theirs
+                for wanted, theirs in zip(needed, (*self._theirs, False), strict=True)
+            ]
+            dx, dw, _ = self._aten(g, x, w, left)
+            needed = tuple(
+                wanted and not theirs for wanted, theirs in zip(needed, left, strict=True)
+            )
+        dx = private.empty(*self._x) if needed[0] else dx
+        dw = private.empty(*self._w) if needed[1] else dw
+        db = private.empty(*self._bias) if needed[2] else None
+        if any(needed):
+            written = [0 if each is None else each.data_ptr() for each in (db, dw, dx)]
+            self._queue(needed, (x_at, w_at, g_at, *written))
         return dx, dw, db
 
     def pytorchs_backward(
@@ -161,9 +168,12 @@ class Fused:
     ) -> Gradients:
         """Differentiable. Autograd casts what it returns to the parameters' dtype."""
         if self._casts:  # the values of the copy, with the history of the parameter
-            w = w.as_strided(*self._w) + (parameter - parameter.detach()).to(self._dtype)
-        found = torch.ops.aten.convolution_backward(
-            g, x, w, [self._channels], *self._spec.geometry, list(needed)
+            w = w + (parameter - parameter.detach()).to(self._dtype)
+        return self._aten(g, x, w, needed)
+
+    def _aten(self, g: Tensor, x: Tensor, w: Tensor, needed: Sequence[bool]) -> Gradients:
+        found = torch.ops.aten.convolution_backward.default(
+            g, x, w, self._bias[0], *self._spec.geometry, list(needed)
         )
         dx, dw, db = (each if wanted else None for each, wanted in zip(found, needed, strict=True))
         return dx, dw, db
@@ -173,10 +183,15 @@ def _ordinary(a: Tensor, b: Tensor) -> bool:
     return not ((a.data_ptr() | b.data_ptr()) % ALIGNMENT or a.is_neg() or b.is_neg())
 
 
+def _ordinary_bias(bias: Tensor) -> bool:
+    return bias.is_contiguous() and not bias.is_neg()
+
+
 class _Node(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, w: Tensor, bias: Tensor | None, fused: Fused) -> Tensor:
         y, used = fused.forward(x, w, bias)
+        # The two that PyTorch saves, since either of us may recompute the other's checkpoint.
         ctx.save_for_backward(x, used)
         ctx.fused, ctx.parameter = fused, None if used is w else w
         return y
@@ -191,25 +206,27 @@ class _Node(torch.autograd.Function):
         return *(found or ctx.fused.pytorchs_backward(g, x, w, ctx.parameter, needed)), None
 
 
-# The C function itself: what `Function.apply` adds is for transforms, which never get here.
-_apply: Callable[..., Tensor] = super(torch.autograd.Function, _Node).apply
+_apply = private.bare_apply(_Node)  # transforms never get here
 
 
 def fuse(
-    passes: Passes,
-    needed: Sequence[str],
-    given: tuple[Tensor, Tensor, Tensor | None],
-    stated: Statement,
-    arguments: Arguments,
+    forward: Runner,
+    prepared: dict[str, Prepared],
+    theirs: frozenset[str],
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None,
+    other: Convolver,
 ) -> Fused | None:
-    """None if the call needs more than this can do, or if a choice is only a stopgap."""
-    x, w, bias = given
+    """None if the call needs more than this can do. `other` takes a call that it cannot."""
+    task = forward.task
     fits = (
-        stated.x.shape == x.shape
-        and w.is_contiguous(memory_format=passes.spec.memory_format)
-        and w.dtype in (passes.dtype, torch.float32)
+        task.spec.x_shape == x.shape
+        and "forward" not in theirs
+        and not task.deterministic  # a shortage of memory must not change the bits
+        and w.is_contiguous(memory_format=task.spec.memory_format)
+        and w.dtype in (forward.dtype, torch.float32)
         and 2 * w.numel() < INDEX_LIMIT
         and (bias is None or bias.dtype == w.dtype)
     )
-    fused = Fused(passes, needed, x, w, bias is not None, arguments) if fits else None
-    return fused if fused and all(each.settled for each in fused.prepared.values()) else None
+    return Fused(forward, prepared, theirs, x, w, other) if fits else None

@@ -1,0 +1,158 @@
+"""What torch.compile calls."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule
+
+from ....candidates import registry
+from ....lowlevel import version
+from ....problem import crossed
+from ....tuning import algo as algos
+from ....tuning.algo import AlgoArgument
+from ....tuning.cache import Cache, labelled
+from ....tuning.store.ledgers import digest
+from .. import operator, private
+from ..task import Settings
+from .nodes import sizes, value
+from .plan import Decision, Planner
+from .records import Record, Row
+from .rewrite import operators, rewrite
+from .sites import Site, sites_of
+
+logger = logging.getLogger("cudnn_select")
+
+
+@functools.cache
+def _release() -> str:
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return digest(
+        [path.read_bytes() for path in sources], sorted(registry.kinds()), torch.__version__
+    )
+
+
+def _circumstances(module: GraphModule, inputs: Sequence[Any]) -> Iterator[object]:
+    """All that sways a graph's decisions, but for the verdicts themselves."""
+    yield _release(), private.flags(), torch.backends.cudnn.benchmark, torch.backends.cudnn.enabled
+    yield module.code, torch.is_grad_enabled(), torch.is_autocast_enabled(private.DEVICE)
+    tensors = [each for each in inputs if isinstance(each, torch.Tensor)]
+    yield [(each.shape, each.dtype, each.requires_grad) for each in tensors]
+    for device in sorted({each.device.index for each in tensors if each.is_cuda}):
+        gpu = torch.cuda.get_device_properties(device)
+        yield device, gpu.name, gpu.multi_processor_count, version()
+
+
+def _row(site: Site, decision: Decision | None) -> Row:
+    shape = crossed(sizes(value(site.x))) if value(site.x) is not None else "-"
+    if decision is None:
+        return Row(site.layer, shape, False, 0, 0, f"{site.pass_}: {site.reason}")
+    task, verdict, why = decision.task, decision.verdict, decision.reason
+    if decision.taken:
+        assert site.task
+        scales = decision.fused and site.tail and {"mul", "div"} & dict(site.tail.steps).keys()
+        activation = (
+            task.activation if isinstance(task.activation, str | None) else task.activation[0]
+        )
+        parts = {"scale": scales or task.alpha != 1, "bias": task.bias, "residual": task.residual}
+        said = [name for name, present in parts.items() if present] + [activation] * bool(
+            activation
+        )
+        why = verdict.remark + (" with " + ", ".join(map(str, said))) * bool(said)
+        if task.spec.channels_last != site.task.spec.channels_last:
+            why += ", channels last" if task.spec.channels_last else ", channels first"
+    why += f" ({verdict.origin})" * (verdict.origin in ("borrowed", "estimated"))
+    timed = verdict.origin != "estimated"
+    times = timed * verdict.theirs.device, timed * verdict.ours.device
+    return Row(site.layer, shape, decision.taken, *times, f"{site.pass_}: {why}")
+
+
+class Backend:
+    __name__ = "cudnn_select"
+
+    def __init__(self, settings: Settings, cache: Cache | None) -> None:
+        self._settings, self._cache = settings, cache  # its label does not keep it alive
+        self._inductors: list[Any] = []
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Backend) and self._settings == other._settings
+
+    def __hash__(self) -> int:
+        return hash(self._settings)
+
+    def __call__(
+        self,
+        module: GraphModule,
+        inputs: Sequence[Any],
+        *,
+        mode: str | None = None,
+        options: dict[str, Any] | None = None,
+        name: str | None = None,
+    ) -> Any:
+        if (inductor := private.inductor(mode, options)) not in self._inductors:
+            self._inductors.append(inductor)
+        patches = inductor.config
+        if any(private.inductor_setting(each, patches) for each in ("cpp_wrapper", "fx_wrapper")):
+            return inductor(module, inputs)  # such code cannot call ours
+        operators()
+        operator.expose(module)
+        replayed = bool(private.inductor_setting("triton.cudagraphs", patches))
+        subject = digest(*_circumstances(module, inputs), self._settings, replayed, sorted(patches))
+        record = Record(labelled(self._settings.cache).ledgers, subject, inputs)
+        change = functools.partial(self._change, record, replayed)
+        return private.compile_with(module, inputs, patches, change, record.token)
+
+    def _change(
+        self,
+        record: Record,
+        replayed: bool,
+        graph: Graph,
+        kind: str,
+        layout_opt: bool,
+        first_saved: int | None,
+    ) -> bool:
+        planner, sites = Planner(replayed), sites_of(graph, layout_opt, self._settings)
+        # A backward graph takes saved tensors in another order only if their sizes are fixed.
+        may_reorder = kind == "inference" or not any(
+            site.task and site.is_symbolic for site in sites
+        )
+        given = record.orders if kind == "backward" else {}
+        with private.on_real_tensors():
+            decisions = {each.site: each for each in planner.plan(graph, sites, may_reorder, given)}
+        rows = [_row(site, decisions.get(site)) for site in sites]
+        if taken := [each for each in decisions.values() if each.taken]:
+            rewrite(graph, taken, first_saved)
+        lasting = self._settings.algo in ("instant", "adaptive") or all(
+            site.is_symbolic for site in decisions
+        )
+        lasting &= not any(each.verdict.origin == "failed" for each in decisions.values())
+        record.orders = planner.orders if kind == "forward" else record.orders
+        record.add(kind, rows, (case.subject for case in planner.provisional), lasting)
+        logger.info("%d of the %d passes of a %s graph are ours", len(taken), len(sites), kind)
+        return bool(taken)
+
+    def reset(self) -> None:
+        for inductor in self._inductors:
+            inductor.reset()
+
+
+def backend(
+    *,
+    algo: AlgoArgument = algos.DEFAULT,
+    time_budget: float = 1.0,
+    cache: Cache | None = None,
+    strict_nan: bool = False,
+) -> Backend:
+    """A back end for torch.compile, with the policy arguments of `accelerate`.
+
+    ``backend="cudnn_select"`` is this with its defaults. `mode` and `options` reach Inductor.
+    """
+    return Backend(Settings.of(algo, time_budget, cache, strict_nan), cache)
+
+
+DEFAULT = backend()

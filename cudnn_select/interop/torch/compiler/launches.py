@@ -1,0 +1,81 @@
+"""What compiled code calls: a task whose sizes and flags are known only when it runs."""
+
+from __future__ import annotations
+
+import contextlib
+
+import torch
+
+from ....calls.prepared import Prepared
+from ....errors import UnsupportedError
+from ....problem import ALIGNMENT, OPERANDS, as_pass
+from .. import private
+from ..routes import REVIEW_AFTER, is_untuned, keep
+from ..runner import NO_MEMORY, Runner, dense, launch, runner_for
+from ..task import Task, Tensor
+
+_MOST_KINDS = 1024
+
+
+class _Launch:
+    def __init__(self, runner: Runner, ours: bool) -> None:
+        self.runner, self.ours, self.device = runner, ours, runner.task.device
+        self.biased, self.uses_left = runner.task.bias, -1
+        self.prepared: Prepared | None = None
+
+    def connect(self, is_dense: bool) -> None:
+        """Choose. Only what is dense, and has no stopgap, takes the short path."""
+        self.prepared, self.uses_left = None, REVIEW_AFTER
+        with contextlib.suppress(*NO_MEMORY, UnsupportedError):
+            if self.ours and (prepared := self.runner.prepared()).settled:
+                self.prepared = prepared if is_dense else None
+                self.uses_left = REVIEW_AFTER if is_untuned(self.runner) else -1
+
+
+_known: dict[object, _Launch] = {}
+
+
+def _find(key: object, text: str, tensors: tuple[Tensor, ...], out: Tensor) -> _Launch:
+    if found := _known.get(key):
+        if found.prepared and not found.runner.if_due(REVIEW_AFTER, found.runner.tune):
+            found.uses_left = REVIEW_AFTER
+            return found
+    else:
+        task, (tf32, deterministic) = Task.parse(text), private.flags()
+        shapes = (tuple(each.shape) for each in (*tensors[:2], out))
+        shape = dict(zip(OPERANDS[as_pass(task.pass_)], shapes, strict=True))
+        task = task.with_spec(x_shape=shape["x"], w_shape=shape["w"])
+        task = task._replace(tf32=tf32 and task.dtype == "float32")
+        found = keep(_known, key, _Launch(runner_for(task), not deterministic), _MOST_KINDS)
+    last = found.runner.task.spec.channels_last
+    found.connect(all(dense(each, last and each.dim() > 1) is each for each in tensors))
+    return found
+
+
+def run(a: Tensor, b: Tensor, *rest: Tensor | str, out: Tensor) -> None:
+    """`rest` is any bias, any residual, and the task's text."""
+    text: str = rest[-1]  # type: ignore[assignment]
+    more: tuple[Tensor, ...] = rest[:-1]  # type: ignore[assignment]
+    key = text, a.shape, a.stride(), b.shape, b.stride(), out.shape, private.flags()
+    found = _known.get(key)
+    if found is None or not found.uses_left:
+        found = _find(key, text, (a, b, *more), out)
+    found.uses_left -= 1
+    bias = more[0] if found.biased else None
+    residual = more[-1] if len(more) > found.biased else None
+    at = (
+        a.data_ptr()
+        | b.data_ptr()
+        | out.data_ptr()
+        | (0 if residual is None else residual.data_ptr())
+    )
+    # A dispatch mode is no reason to stand back: PyTorch wraps each graph's first run in one.
+    if found.prepared and not at % ALIGNMENT and private.cudnn_is_on():
+        try:
+            return launch(found.prepared, found.device, a, b, out, bias, residual)
+        except NO_MEMORY:
+            pass
+    with torch.no_grad():
+        out.copy_(
+            (found.runner.run if found.ours else found.runner.run_theirs)(a, b, bias, residual)
+        )

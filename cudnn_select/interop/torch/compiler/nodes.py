@@ -1,0 +1,94 @@
+"""What the nodes of Inductor's graphs are, and what it would make of them."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from .. import private
+
+aten, prims = torch.ops.aten, torch.ops.prims
+
+CAST = "convert_element_type"
+_VIEWS = {
+    "alias",
+    "expand",
+    "permute",
+    "reshape",
+    "select",
+    "slice",
+    "split",
+    "squeeze",
+    "unsqueeze",
+}
+_VIEWS |= {"getitem", "split_with_sizes", "unbind", "view"}
+# Inductor reads through whatever pointwise work precedes these, without writing that out.
+_READERS = {CAST, "clone", "copy", "cat", "constant_pad_nd", "index", "_unsafe_index", "rev"}
+_READERS |= {"sum", "mean", "var", "var_mean", "amax", "amin", "full", "slice_scatter"}
+
+
+def value(node: Any) -> Any:
+    return node.meta.get("val") if isinstance(node, Node) else None
+
+
+def name_of(node: Node) -> str:
+    """Of its operator, if that is one of PyTorch's own."""
+    if node.target is operator.getitem:
+        return "getitem"
+    space, _, rest = str(node.target).partition(".")
+    return (
+        rest.partition(".")[0] if node.op == "call_function" and space in ("aten", "prims") else ""
+    )
+
+
+def is_view(node: Node) -> bool:
+    return name_of(node) in _VIEWS
+
+
+def is_pointwise(node: Node) -> bool:
+    return name_of(node) == CAST or torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+
+def fuses(node: Node) -> bool:
+    """Whether Inductor can do the pointwise work before it within the same kernel."""
+    return is_pointwise(node) or name_of(node) in _READERS
+
+
+def is_generated(node: Node) -> bool:
+    """Whether Inductor writes its code, which then takes tensors in any memory order."""
+    return fuses(node) or is_view(node) or "pool" in name_of(node)
+
+
+def readers(node: Node) -> Iterator[Node]:
+    """Its users, and those of its views in their place."""
+    for user in node.users:
+        if is_view(user):
+            yield from readers(user)
+        elif name_of(user) != "sym_size":
+            yield user
+
+
+def sizes(tensor: Any) -> tuple[Any, ...]:
+    """None stands for one that depends on the data."""
+    return tuple(map(private.hint, tensor.shape))
+
+
+def is_symbolic(tensor: Any) -> bool:
+    return not all(isinstance(size, int) for size in tensor.shape)
+
+
+def same_shape(first: Any, second: Any) -> bool:
+    """At every size that the graph may run on."""
+    return list(map(str, first.shape)) == list(map(str, second.shape))
+
+
+def is_last(tensor: Any) -> bool:
+    """Whether its channels plainly lie last."""
+    shape, strides = sizes(tensor), tuple(map(private.hint, tensor.stride()))
+    if len(shape) < 3 or None in shape + strides:
+        return False
+    return bool(strides[1] == 1 and shape[1] > 1 and max(shape[2:]) > 1)

@@ -1,0 +1,172 @@
+"""Decides which sites of a graph are ours, with which epilogue and in which memory order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from math import prod
+
+from torch.fx import Graph, Node
+
+from ....errors import ArgumentError, ArgumentTypeError
+from ..contest import Rival
+from ..runner import runner_for
+from ..task import Task
+from ..verdicts import Case, Verdict, total
+from .nodes import is_generated, is_last, sizes, value
+from .sites import Site
+
+_LEAST_GAIN = 0.03  # of a site's time
+_LEAST_SAVING = 1e-6  # seconds
+_WORTH_REORDERING = 0.85  # of the time, since Inductor's other kernels may like that order less
+_LAUNCH = 3e-6
+
+
+@dataclass
+class Decision:
+    site: Site
+    task: Task
+    verdict: Verdict
+    fused: bool  # whether it does the site's tail
+    taken: bool = False
+    reason: str = ""
+
+
+class Planner:
+    """With `replayed`, the graph runs as a CUDA graph, and the host's time does not count."""
+
+    def __init__(self, replayed: bool) -> None:
+        self._replayed = replayed
+        #: The cases whose verdicts were not final.
+        self.provisional: list[Case] = []
+        #: By each site's kind, if they are not Inductor's.
+        self.orders: dict[str, bool] = {}
+
+    def _judged(self, site: Site, last: bool, fused: bool) -> Decision:
+        assert site.task
+        task, share = site.task.with_spec(channels_last=last), site.share * fused
+        if share and (tail := site.tail):
+            biased = site.bias is not None or any(step in ("add", "sub") for step, _ in tail.steps)
+            task = task._replace(bias=biased, alpha=tail.alpha, activation=tail.activation)
+            task = task._replace(residual=tail.residual is not None)
+        case = Case(runner_for(task), Rival(site.task.spec.channels_last, share))
+        # A graph for changing sizes follows one for the first size, whose verdicts it can borrow.
+        verdict = case.verdict(not (site.is_symbolic and case.known()))
+        if not verdict.final:
+            self.provisional.append(case)
+        decision = Decision(site, task, verdict, bool(share))
+        if verdict.origin == "failed":
+            decision.reason = verdict.remark
+        elif verdict.saving < max(_LEAST_SAVING, _LEAST_GAIN * verdict.theirs.device):
+            decision.reason = "the gain is too small"
+        elif not self._replayed and verdict.ours.host > max(
+            verdict.theirs.cost, verdict.ours.device
+        ):
+            decision.reason = "it would cost the host more than it saves"
+        decision.taken = not decision.reason
+        return decision
+
+    def _best(self, site: Site, last: bool) -> Decision:
+        """If the tail costs Inductor a whole pass, a bare pass of ours cannot do better."""
+        fused = self._judged(site, last, True)
+        if fused.taken or site.share in (0, 1):
+            return fused
+        return max(fused, self._judged(site, last, False), key=lambda each: each.verdict.saving)
+
+    def plan(
+        self, graph: Graph, sites: list[Site], may_reorder: bool, given: Mapping[str, bool]
+    ) -> list[Decision]:
+        """A backward graph follows the orders that the forward one has `given` its tensors."""
+        sites = [site for site in sites if site.task and _is_sound(site, site.task)]
+        theirs = {site: site.task.spec.channels_last for site in sites if site.task}
+        liked = (
+            {site: given.get(site.kind, theirs[site]) for site in sites}
+            if given
+            else _liked_orders(sites)
+        )
+        if may_reorder and liked != theirs:
+            decisions = [self._best(site, liked[site]) for site in sites]
+            can_run = all(each.verdict.origin != "failed" for each in decisions)
+            if can_run and (given or _pays(graph, decisions, self._replayed)):
+                for each in decisions:
+                    each.taken |= liked[each.site] != theirs[each.site]
+                self.orders = {site.kind: last for site, last in liked.items()}
+                return _with_ties(decisions)
+        return _with_ties([self._best(site, theirs[site]) for site in sites])
+
+
+def _with_ties(decisions: list[Decision]) -> list[Decision]:
+    """One operator of PyTorch's gives both gradients, so leaving it one costs the host a call."""
+    won = {each.site.node for each in decisions if each.taken}
+    for each in decisions:
+        verdict = each.verdict
+        is_tie = (
+            verdict.origin != "failed" and -verdict.saving < _LEAST_GAIN * verdict.theirs.device
+        )
+        each.taken |= is_tie and each.site.node in won
+    return decisions
+
+
+def _is_sound(site: Site, task: Task) -> bool:
+    try:
+        return runner_for(task).shapes[2] == sizes(value(site.result))
+    except (ArgumentError, ArgumentTypeError) as error:
+        site.reason = str(error)
+        return False
+
+
+def _liked_orders(sites: list[Site]) -> dict[Site, bool]:
+    """Tensor cores want channels last. If they have little to do, tensors stay as they come."""
+
+    def suits_tensor_cores(task: Task) -> bool:
+        first, second, *_ = task.spec.w_shape
+        narrow = task.tf32 or task.dtype.endswith("16")
+        return narrow and min(first // task.spec.groups, second) >= 8
+
+    work = {True: 0, False: 0}
+    for task in (site.task for site in sites if site.task):
+        spec = task.spec
+        work[suits_tensor_cores(task)] += (
+            prod(spec.w_shape) * spec.x_shape[0] * prod(spec.x_shape[2:])
+        )
+    return {site: work[True] > work[False] or _comes_last(site) for site in sites}
+
+
+def _comes_last(site: Site) -> bool:
+    return any(is_last(value(node)) for node in (site.x, site.w, site.node.args[0]))
+
+
+def _linked(nodes: Iterable[Node], ends: set[Node], downward: bool) -> set[Node]:
+    """The nodes that only Inductor's own code separates from one of `ends`, and those."""
+    found = set(ends)
+    for node in nodes:
+        others = node.all_input_nodes if downward else node.users
+        if is_generated(node) and not found.isdisjoint(others):
+            found.add(node)
+    return found
+
+
+def _pays(graph: Graph, decisions: list[Decision], replayed: bool) -> bool:
+    """Whether another order gains more than copying costs where tensors enter and leave it."""
+    ends = {each.site.node for each in decisions}
+    after, before = _linked(graph.nodes, ends, True), _linked(reversed(graph.nodes), ends, False)
+    copied: set[Node] = set()
+    for each in decisions:
+        site, last = each.site, each.task.spec.channels_last
+        assert site.task
+        if last != site.task.spec.channels_last:
+            entering = (node for node in site.inputs if node is not site.w and node not in after)
+            copied.update(node for node in entering if is_last(value(node)) != last)
+            if site.pass_ != "backward_filter" and before.isdisjoint(site.result.users):
+                copied.add(site.result)
+    tensors = [value(node) for node in copied]
+    bandwidth = runner_for(decisions[0].task).audition().context.hardware.bandwidth
+    copying = sum(
+        _LAUNCH + 2 * prod(sizes(each)) * each.dtype.itemsize / bandwidth
+        for each in tensors
+        if sizes(each)[1] > 1
+    )
+    theirs = total(each.verdict.theirs for each in decisions)
+    ours = total(each.verdict.ours for each in decisions)
+    affordable = replayed or ours.host <= theirs.cost
+    return affordable and ours.device + copying < _WORTH_REORDERING * theirs.device

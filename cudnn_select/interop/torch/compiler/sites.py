@@ -1,0 +1,161 @@
+"""Each pass of each convolution in a graph, as a task."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from .. import private
+from ..calls import per_axis
+from ..task import DTYPES, Settings, Spec, Task, dtype_name
+from .nodes import aten, is_last, is_symbolic, sizes, value
+from .tails import Tail, is_stored, share_of, tail_of
+
+GRADIENTS = "backward_data", "backward_filter"
+
+
+@dataclass(eq=False)
+class Site:
+    """`task` is the bare pass in the order that Inductor would use, or None with a `reason`."""
+
+    node: Node
+    pass_: str
+    result: Node
+    x: Node
+    w: Node
+    task: Task | None = None
+    reason: str = ""
+    tail: Tail | None = None
+    share: float = 0
+
+    @property
+    def inputs(self) -> tuple[Node, Node]:
+        g: Any = self.node.args[0]
+        by_pass = {"forward": (self.x, self.w), "backward_data": (g, self.w)}
+        return by_pass.get(self.pass_, (self.x, g))
+
+    @property
+    def bias(self) -> Node | None:
+        bias: Any = self.node.args[2] if self.pass_ == "forward" else None
+        return bias  # type: ignore[no-any-return]
+
+    @property
+    def kind(self) -> str:
+        """The same for the three passes of a convolution."""
+        return repr(self.task and self.task.spec[:2])
+
+    @property
+    def is_symbolic(self) -> bool:
+        return is_symbolic(value(self.x))
+
+    @property
+    def layer(self) -> str:
+        meta = self.node.meta
+        *_, (path, _) = (
+            meta.get("nn_module_stack") or meta.get("fwd_nn_module_stack") or {0: ("", 0)}
+        ).values()
+        names = [
+            each for each in re.findall(r"\w+", path) if each not in ("L", "_modules", "getattr")
+        ]
+        return ".".join(names[1:]) or self.node.name
+
+
+def _stated(site: Site, layout_opt: bool, settings: Settings) -> Task | str:
+    x, w, result = map(value, (site.x, site.w, site.result))
+    if (
+        not all(isinstance(each, torch.Tensor) for each in (x, w, result))
+        or x.device.type != private.DEVICE
+    ):
+        return "it is not on a GPU"
+    if x.dtype not in DTYPES or w.dtype != x.dtype or x.dim() != w.dim() or not 3 <= x.dim() <= 5:
+        return "only PyTorch runs this kind"
+    rank, given = (
+        x.dim() - 2,
+        site.node.args[3:] if site.pass_ == "forward" else site.node.args[4:10],
+    )
+    stride, padding, dilation, transposed, extra, groups = geometry = list[Any](given)
+    if any(
+        isinstance(n, Node)
+        for each in geometry
+        for n in (each if isinstance(each, list) else [each])
+    ):
+        return "its geometry changes from call to call"
+    if not all(sizes(x) + sizes(w) + sizes(result)):
+        return "it is empty, or its size depends on the data"
+    tf32, deterministic = private.flags()
+    if deterministic or not torch.backends.cudnn.enabled:
+        return "determinism is asked for" if deterministic else "cuDNN is switched off"
+    last = rank > 1 and ((layout_opt and rank == 2) or any(map(is_last, (x, w, result))))
+    axes = [
+        per_axis(each, rank) for each in (stride, padding, dilation, extra if transposed else 0)
+    ]
+    spec = Spec(sizes(x), sizes(w), axes[0], axes[1], axes[2], axes[3], groups, transposed, last)
+    device = -1 if x.device.index is None else x.device.index
+    return Task(
+        site.pass_,
+        spec,
+        dtype_name(x.dtype),
+        device,
+        tf32 and x.dtype == torch.float32,
+        False,
+        settings,
+    )
+
+
+def _bare_sites(graph: Graph) -> Iterator[Site]:
+    for node in graph.nodes:
+        if node.target is aten.convolution.default and len(node.args) == 9:
+            yield Site(node, "forward", node, *node.args[:2])
+        elif node.target is aten.convolution_backward.default and len(node.args) == 11:
+            for user in node.users:
+                if user.args[1] < 2 and node.args[10][user.args[1]]:
+                    yield Site(node, GRADIENTS[user.args[1]], user, *node.args[1:3])
+
+
+def can_move(graph: Graph, sites: list[Site]) -> bool:
+    """Whether nothing writes in place among the convolutions, so that reads may be moved."""
+    return not any(private.mutates(node) and node < sites[-1].node for node in graph.nodes)
+
+
+def sites_of(graph: Graph, layout_opt: bool, settings: Settings) -> list[Site]:
+    sites = list(_bare_sites(graph))
+    for site in sites:
+        stated = _stated(site, layout_opt, settings)
+        site.task, site.reason = (None, stated) if isinstance(stated, str) else (stated, "")
+    _attach_tails(graph, [site for site in sites if site.task and site.pass_ == "forward"])
+    return sites
+
+
+def _attach_tails(graph: Graph, sites: list[Site]) -> None:
+    if not sites:
+        return
+    place = {node: i for i, node in enumerate(graph.nodes)}
+    writes = [place[node] for node in graph.nodes if private.mutates(node)]
+    stored = {node for node in graph.nodes if is_stored(node)}
+    claimed: set[Node] = set()
+
+    def longest(site: Site) -> Tail:
+        assert site.task
+        scalable = not site.task.spec.transposed or site.task.spec.groups == 1
+        tail = tail_of(site.node, scalable, stored, claimed, place)
+        crosses = any(place[site.node] < each < place[tail.end] for each in writes)
+        return Tail(site.node) if crosses else tail
+
+    # One branch's tail ends in memory, to be the residual of the other's.
+    stored |= {longest(site).end for site in sites}
+    for site in sites:
+        site.tail = longest(site)
+        claimed.update(site.tail.covered)
+    # A tail that Inductor would absorb is left to it, and so absorbs the tails that feed it.
+    for site in sorted(sites, key=lambda site: -place[site.tail.end if site.tail else site.node]):
+        assert site.tail
+        if site.tail.covered or site.bias:
+            site.share = share_of(site.tail.end, claimed, place)
+        if not site.share:
+            claimed.difference_update(site.tail.covered)
+            site.tail = None

@@ -1,0 +1,332 @@
+"""How an accelerated module's convolutions get to us, with its class left as it is.
+
+PyTorch's ordinary layers pass theirs through `_conv_forward`, which we set on the instance. Any
+other module may call the functions itself, so hooks put a function mode around its forward. They
+are taken off again if its first call makes no such call.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.compiler import is_compiling
+from torch.overrides import TorchFunctionMode
+
+from ...bounded import Bounded
+from ...runtime import threads
+from . import private
+from .calls import PYTORCHS, Arguments, Convolver, kind_of
+from .functional import NO_KIND, hashable
+from .pace import Pace
+from .routes import Route, is_first, keep, route_for
+from .task import Settings, Tensor
+
+ATTRIBUTE = "_cudnn_select"
+
+_ORDINARY = nn.Conv1d, nn.Conv2d, nn.Conv3d
+_MOST_SHARED, _MOST_OWN = 1024, 64  # routes
+_TAKEN_ON_TRUST = 256  # calls
+_CROWDING = 2**25  # bytes
+_FUNCTIONS = {
+    function: (rank, bool(transposed))
+    for transposed, functions in enumerate(PYTORCHS)
+    for rank, function in enumerate(functions, 1)
+}
+_NAMES = {function.__name__ for function in _FUNCTIONS}
+
+
+class Accelerator:
+    """What the modules of one model share. A copy has only the arguments."""
+
+    def __init__(self, *arguments: Any) -> None:
+        self._arguments, self.settings = arguments, Settings.of(*arguments)
+        self.pace = Pace()
+        self.routes: dict[object, Route] = {}
+        #: Layers that call the functions, and whether their hooks are off for a rest.
+        self.hooked: list[Reach] = []
+        self.parked = False
+
+    def begin_step(self, x: object) -> None:
+        self.pace.begin_step(x)
+        self.park(self.pace.resting)
+
+    def park(self, wanted: bool) -> None:
+        """Even idle hooks cost a layer several microseconds."""
+        if wanted != self.parked and (not wanted or threads.is_alone()):
+            self.parked = wanted
+            for reach in self.hooked:
+                if reach is not self.pace.leader and reach not in _thread.mode.watched:
+                    reach.hook(not wanted)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Accelerator, self._arguments
+
+
+def _ordinary_call(
+    input: Any, weight: Any, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1,
+    groups: Any = 1,
+) -> tuple[Any, ...]:  # fmt: skip
+    return input, weight, bias, stride, padding, dilation, groups, 0
+
+
+def _transposed_call(
+    input: Any, weight: Any, bias: Any = None, stride: Any = 1, padding: Any = 0,
+    output_padding: Any = 0, groups: Any = 1, dilation: Any = 1,
+) -> tuple[Any, ...]:  # fmt: skip
+    return input, weight, bias, stride, padding, dilation, groups, output_padding
+
+
+class _Mode(TorchFunctionMode):
+    """Hands direct calls to the innermost of this thread's watched modules."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.watched: list[Reach | None] = []
+        self.entered = False
+        #: Contests that wait until the outermost of them has returned.
+        self.postponed: list[Callable[[], None]] = []
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if not is_compiling() and func in _FUNCTIONS and self.watched and self.watched[-1]:
+            reach, (rank, transposed) = self.watched[-1], _FUNCTIONS[func]
+            reach.calls_directly = True
+            x, w, bias, *rest = (_transposed_call if transposed else _ordinary_call)(
+                *args, **kwargs
+            )
+            if run := reach.find(x, w, bias, hashable((rank, transposed, *rest))):
+                return run(x, w, bias)
+        return func(*args, **kwargs)
+
+    def follow(self) -> None:
+        """Be on while the innermost module is watched, as far as other modes allow."""
+        if (wanted := bool(self.watched and self.watched[-1])) and not self.entered:
+            self.__enter__()  # type: ignore[no-untyped-call]
+            self.entered = True
+        elif self.entered and not wanted and private.top_function_mode() is self:
+            self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+            self.entered = False
+
+
+class _ThisThread(threading.local):
+    def __init__(self) -> None:
+        self.mode = _Mode()
+
+
+_thread = _ThisThread()
+
+
+class Reach:
+    """Our hold on one module."""
+
+    def __init__(self, module: nn.Module, accelerator: Accelerator) -> None:
+        self.module: Any = module
+        self.accelerator, self.calls_directly = accelerator, False
+        self.rank = next((i for i, each in enumerate(_ORDINARY, 1) if isinstance(module, each)), 0)
+        self._forget()
+
+    def _forget(self) -> None:
+        self.routes: dict[object, Route] = {}
+        self._seen: Bounded[object, bool] = Bounded(1024)
+        self._by_hook = False
+        self._left: dict[object, int] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        kept = {
+            name: vars(self)[name] for name in ("module", "accelerator", "calls_directly", "rank")
+        }
+        return kept | {"parked": self.accelerator.parked and self in self.accelerator.hooked}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        parked = state.pop("parked")
+        vars(self).update(state)
+        self._forget()
+        if parked:  # the copy's first convolution puts the hooks back
+            self.accelerator.hooked.append(self)
+            self.accelerator.parked = True
+
+    def attach(self, root: bool = False) -> None:
+        module, own, kind = self.module, vars(self.module), type(self.module)
+        own[ATTRIBUTE] = self
+        own.setdefault("__prepare_scriptable__", self.unaccelerated)
+        watches = (root and bool(private.children(module))) or "forward" in own
+        watches |= not (kind.forward.__module__ or "").startswith("torch.nn.")
+        if self.rank and kind._conv_forward is _ORDINARY[self.rank - 1]._conv_forward:
+            watches |= own.setdefault("_conv_forward", self.conv_forward) != self.conv_forward
+        else:
+            watches |= isinstance(module, private.CONV_LAYER)
+        if watches and private.uncompiled(module) is module:
+            self.hook(True)
+
+    def hook(self, wanted: bool) -> None:
+        private.drop_hooks(self.module, Reach)
+        if wanted and reach_of(self.module) is self:
+            self.module.register_forward_pre_hook(self.before)
+            self.module.register_forward_hook(self.after, always_call=True)
+
+    def unaccelerated(self) -> Any:
+        """What torch.jit.script compiles: a plain model with the same tensors."""
+        copies: dict[int, Any] = {}
+
+        def plain(module: Any) -> Any:
+            if module is None or isinstance(module, private.SCRIPTED):
+                return module
+            if id(module) not in copies:
+                detach(copy := copies.setdefault(id(module), private.shallow_copy(module)))
+                children = private.children(copy)
+                children.update({name: plain(child) for name, child in children.items()})
+            return copies[id(module)]
+
+        model = plain(self.module)
+        return getattr(model, "__prepare_scriptable__", lambda: model)()
+
+    def conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        layer = self.module
+        if is_compiling() or private.dynamo_is_watching():
+            return type(layer)._conv_forward(layer, input, weight, bias)  # type: ignore[no-any-return]
+        if (mode := _thread.mode).entered and mode.watched[-1:] != [None]:
+            mode.watched.append(None)
+            mode.follow()
+            try:
+                return self.conv_forward(input, weight, bias)
+            finally:
+                mode.watched.pop()
+                mode.follow()
+        pace, padding = self.accelerator.pace, layer.padding
+        if layer.padding_mode != "zeros":
+            input, padding = F.pad(input, private.side_padding(layer), layer.padding_mode), 0
+        if pace.leader is self and not self._by_hook:
+            self.accelerator.begin_step(input)
+        stride, dilation, groups = layer.stride, layer.dilation, layer.groups
+        if not (pace.resting or self._leaves(input)):
+            given = self.rank, False, stride, padding, dilation, groups, 0
+            if run := self.find(input, weight, bias, given):
+                return run(input, weight, bias)
+        return PYTORCHS[0][self.rank - 1](input, weight, bias, stride, padding, dilation, groups)
+
+    def _leaves(self, x: Any) -> bool:
+        """Whether such a call was PyTorch's lately. That is always right, so a rough key does."""
+        if (
+            self._left
+            and type(x) is Tensor
+            and not x.is_nested
+            and self._left.get(kind := _rough(x))
+        ):
+            self._left[kind] -= 1
+            return True
+        return False
+
+    def before(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        if (
+            is_compiling()
+            or private.dynamo_is_watching()
+            or vars(module).get(ATTRIBUTE) is not self
+        ):
+            return
+        pace, mode = self.accelerator.pace, _thread.mode
+        if pace.leader is self and self._by_hook:
+            self.accelerator.begin_step(args[0] if args else None)
+        # An interrupt skips the other hook, which leaves us on the list.
+        if not pace.resting and self not in mode.watched:
+            mode.watched.append(self)
+            mode.follow()
+
+    def after(self, module: Any, args: object, result: object) -> None:
+        if is_compiling() or self not in (mode := _thread.mode).watched:
+            return
+        del mode.watched[mode.watched.index(self) :]
+        mode.follow()
+        if (
+            not self.calls_directly
+            and result is not None
+            and not _names_a_convolution(module.__class__)
+        ):
+            private.drop_hooks(module, Reach)
+        while mode.postponed and not mode.watched:
+            contest = mode.postponed.pop(0)
+            if result is not None:
+                contest()
+
+    def find(self, x: Any, w: Any, bias: Any, given: tuple[Any, ...]) -> Convolver | None:
+        """What runs this call, if it is ours. `given` holds the `Arguments`."""
+        try:
+            route = self.routes.get(kind_of(x, w, bias, given))
+        except NO_KIND:
+            route = None
+        if route is None or not route.uses_left:
+            route = self._route(x, w, bias, hashable(given))
+            if route is None:
+                return None
+        route.uses_left -= 1
+        if route.run is None and route.uses_left < 0 and not route.reason:
+            keep(self._left, _rough(x), _TAKEN_ON_TRUST, _MOST_OWN)
+        return route.run
+
+    def _route(self, x: Any, w: Any, bias: Any, given: tuple[Any, ...]) -> Route | None:
+        accelerator, key = self.accelerator, None
+        with contextlib.suppress(*NO_KIND):
+            route, key = accelerator.routes.get(kind := kind_of(x, w, bias, given)), kind
+        if key is None:
+            return None
+        if route is None or (not route.uses_left and route.review()):
+            arguments, settings = Arguments(*given), accelerator.settings
+            later = _thread.mode.postponed if _thread.mode.watched and _crowds(x) else None
+            route = route_for((x, w, bias), arguments, settings, self._seen, True, later)
+            if route is None:
+                return None
+            accelerator.pace.disturb()
+            keep(accelerator.routes, key, route, _MOST_SHARED)
+        for task in route.tasks:  # an equal layer may have made it
+            is_first(task, self._seen)
+        if self.calls_directly and not self.routes and isinstance(self.module, private.CONV_LAYER):
+            accelerator.hooked += [self] * (self not in accelerator.hooked)
+        if accelerator.pace.leader is None:
+            accelerator.park(False)
+            accelerator.pace.leader, self._by_hook = self, _thread.mode.watched[-1:] == [self]
+        return keep(self.routes, key, route, _MOST_OWN)  # type: ignore[no-any-return]
+
+
+private.never_compile_alone(Reach.before)
+private.never_compile_alone(Reach.after)
+
+
+def _rough(x: Tensor) -> object:
+    return x.shape, x.dtype, torch.is_grad_enabled(), torch.is_autocast_enabled()
+
+
+def _crowds(x: Any) -> bool:
+    """Whether a contest's copy of it would raise the peak of a call that keeps few activations."""
+    is_large = type(x) is Tensor and x.layout == torch.strided and x.nbytes > _CROWDING
+    return is_large and not torch.is_grad_enabled() and 4 * x.nbytes > torch.cuda.memory_allocated()
+
+
+@functools.lru_cache(maxsize=256)
+def _names_a_convolution(kind: Any) -> bool:
+    """Whether one of its methods may convolve on a path that the first call did not take."""
+    bases = (each for each in kind.__mro__ if not each.__module__.startswith("torch.nn."))
+    methods = [each for base in bases for each in vars(base).values() if inspect.isfunction(each)]
+    codes = (getattr(inspect.unwrap(each), "__code__", each.__code__) for each in methods)
+    return any(not _NAMES.isdisjoint(code.co_names) for code in codes)
+
+
+def reach_of(module: nn.Module) -> Reach | None:
+    return vars(module).get(ATTRIBUTE)
+
+
+def detach(module: nn.Module) -> None:
+    own = vars(module)
+    own.pop(ATTRIBUTE, None)
+    for name in ("_conv_forward", "__prepare_scriptable__"):
+        if isinstance(getattr(own.get(name), "__self__", None), Reach):
+            del own[name]
+    private.drop_hooks(module, Reach)

@@ -1,0 +1,137 @@
+"""One pass of one PyTorch convolution and how to choose for it, as data that can be written out."""
+
+from __future__ import annotations
+
+import ast
+from typing import Any, NamedTuple
+
+import torch
+
+from ...activations import Activation
+from ...errors import ArgumentTypeError
+from ...policy import Policy
+from ...problem import PASSES, Shape, as_pass
+from ...tuning import algo as algos
+from ...tuning.algo import AlgoArgument
+from ...tuning.cache import Cache, require_cache
+
+Tensor = torch.Tensor
+DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
+
+_SEARCHING = "timed", "exhaustive", "adaptive", "time_on_shape_change"
+
+
+class Spec(NamedTuple):
+    """A convolution's shapes and geometry, in PyTorch's terms."""
+
+    x_shape: Shape
+    w_shape: Shape
+    stride: Shape
+    padding: Shape
+    dilation: Shape
+    output_padding: Shape
+    groups: int
+    transposed: bool
+    channels_last: bool
+
+    @property
+    def memory_format(self) -> torch.memory_format:
+        """PyTorch has none for one axis with channels last, which only compiled graphs use."""
+        if not self.channels_last:
+            return torch.contiguous_format
+        return torch.channels_last if len(self.stride) == 2 else torch.channels_last_3d
+
+    @property
+    def geometry(self) -> tuple[Shape, Shape, Shape, bool, Shape, int]:
+        """As ``torch.convolution`` takes it."""
+        return (
+            self.stride,
+            self.padding,
+            self.dilation,
+            self.transposed,
+            self.output_padding,
+            self.groups,
+        )
+
+
+def algo_text(algo: AlgoArgument) -> str:
+    if isinstance(algo, str):
+        return algo
+    return "|".join([algo.get(pass_, algos.DEFAULT) for pass_ in PASSES])
+
+
+class Settings(NamedTuple):
+    """The policy arguments. `cache` is a label."""
+
+    algo: str = algos.DEFAULT
+    time_budget: float = 1.0
+    cache: str = ""
+    strict_nan: bool = False
+    every_size: bool = False
+
+    @classmethod
+    def of(
+        cls,
+        algo: AlgoArgument,
+        time_budget: float,
+        cache: Cache | None,
+        strict_nan: bool = False,
+        every_size: bool = False,
+    ) -> Settings:
+        algos.by_pass(algo)
+        policy = Policy(time_budget=time_budget, strict_nan=strict_nan)
+        require_cache(cache)
+        if not isinstance(every_size, bool):
+            raise ArgumentTypeError(f"every_size must be True or False, not {every_size!r}")
+        label = cache.label if cache else ""
+        return cls(algo_text(algo), policy.time_budget, label, policy.strict_nan, every_size)
+
+
+class Task(NamedTuple):
+    pass_: str
+    spec: Spec
+    dtype: str
+    device: int
+    tf32: bool
+    deterministic: bool
+    settings: Settings
+    bias: bool = False
+    alpha: float = 1.0
+    residual: bool = False
+    activation: Activation = None
+
+    @property
+    def algo(self) -> str:
+        """The mode or the pin of this pass."""
+        names = self.settings.algo.split("|")
+        given: Any = dict(zip(PASSES, names, strict=False)) if len(names) > 1 else names[0]
+        found = algos.by_pass(given)[as_pass(self.pass_)]
+        return found if isinstance(found, str) else found.name
+
+    @property
+    def searches(self) -> bool:
+        return self.algo in _SEARCHING and not self.deterministic
+
+    @property
+    def has_epilogue(self) -> bool:
+        return self.bias or self.residual or self.alpha != 1 or self.activation is not None
+
+    def with_spec(self, **changes: object) -> Task:
+        return self._replace(spec=self.spec._replace(**changes))  # type: ignore[arg-type]
+
+    @property
+    def at_any_size(self) -> Task:
+        return self.with_spec(x_shape=(), padding=(), output_padding=())
+
+    @property
+    def text(self) -> str:
+        return repr(tuple(tuple(each) if isinstance(each, tuple) else each for each in self))
+
+    @classmethod
+    def parse(cls, text: str) -> Task:
+        task = cls(*ast.literal_eval(text))
+        return task._replace(spec=Spec(*task.spec), settings=Settings(*task.settings))
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
