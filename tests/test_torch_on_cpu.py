@@ -118,6 +118,29 @@ def test_we_are_alone_beside_a_progress_bar_but_beside_no_other_thread():
     assert done.stdout.split() == ["True", "False"]
 
 
+def test_we_are_alone_beside_inductors_thread_pool_but_beside_no_other_pool():
+    code = """
+        import threading
+        from concurrent.futures import ThreadPoolExecutor
+
+        import cudnn_select.interop.torch
+        from cudnn_select.runtime.threads import is_alone
+
+        print(threading.active_count(), is_alone())
+        from torch._inductor import async_compile, config
+
+        config.compile_threads = 2
+        async_compile.AsyncCompile.submit(int).result()  # as for each C++ kernel
+        print(threading.active_count() > 1, is_alone())
+        (users_own := ThreadPoolExecutor()).submit(int).result()
+        print(is_alone())
+    """
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code)], capture_output=True, text=True
+    )
+    assert done.stdout.split() == ["1", "True", "True", "True", "False"], done.stderr
+
+
 @pytest.mark.parametrize(("searched", "ours_"), [(None, 9), (2, 2.2), (50, 9)])
 def test_a_race_keeps_the_least_disturbed_times(monkeypatch, searched, ours_):
     from cudnn_select.interop.torch import contest

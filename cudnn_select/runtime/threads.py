@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import FrameType
 
 from . import capture
@@ -17,6 +17,8 @@ _BYSTANDERS = (
     "torch.utils.data._utils.pin_memory",
     "tqdm._monitor",
 )
+#: Each lists more such threads: a pool's workers, whose frames do not say whose they are.
+POOLS: list[Callable[[], Iterable[threading.Thread]]] = []
 #: Each tells from a thread's innermost frame that it waits for the work that this thread is doing.
 WAITS_FOR_US: list[Callable[[FrameType], bool]] = []
 
@@ -29,6 +31,7 @@ def _is_bystander(frame: FrameType) -> bool:
 
 def is_alone() -> bool:
     frames, ours = sys._current_frames(), {threading.get_ident(), *capture.own_threads()}
+    ours.update(worker.ident for workers in POOLS for worker in workers())
     for each in ours:  # this frame must not hold itself, and so its callers' arrays
         frames.pop(each, None)  # type: ignore[arg-type]
     others = [frame for frame in frames.values() if not _is_bystander(frame)]

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any
@@ -78,7 +80,17 @@ def _waits_for_this_backward(frame: FrameType) -> bool:
     return frame.f_code.co_name == "_engine_run_backward" and _C._current_graph_task_id() >= 0
 
 
+def _compiling_threads() -> list[threading.Thread]:
+    """Inductor starts them for its first C++ kernel, and never ends them."""
+    with contextlib.suppress(KeyError, AttributeError):
+        pool = sys.modules["torch._inductor.async_compile"].AsyncCompile.pool
+        if pool.cache_info().currsize:
+            return list(pool()._threads)
+    return []
+
+
 threads.WAITS_FOR_US.append(_waits_for_this_backward)
+threads.POOLS.append(_compiling_threads)
 
 
 def is_exporting() -> bool:
