@@ -3,6 +3,7 @@
 import copy
 import functools
 import io
+import pickle
 
 import pytest
 from on_torch import (
@@ -169,6 +170,21 @@ def test_pytorchs_tools_keep_working(rig):
             rig.ran.clear()
             assert_all_near(step(each, x), expected)
             assert len(rig.ran) == launches
+
+
+@pytest.mark.parametrize("saved", [False, True])
+@pytest.mark.parametrize("kind", [nn.Conv2d, nn.ConvTranspose2d])
+def test_a_shallow_copy_follows_its_own_geometry(rig, kind, saved):
+    (model, plain), x = accelerated(kind(4, 4, 3)), floats(2, 4, 9, 9)
+    model = pickle.loads(pickle.dumps(model)) if saved else model
+    twin, plain_twin = copy.copy(model), copy.copy(plain)
+    twin.dilation = plain_twin.dilation = (2, 2)
+    assert twin.weight is model.weight
+    for each in (twin, copy.deepcopy(twin), torch.compile(twin, backend="eager")):
+        assert_all_near([each(x)], [plain_twin(x)])
+    assert not rig.ran
+    assert_all_near([model(x)], [plain(x)])
+    assert rig.ran
 
 
 def test_a_replica_uses_its_own_weights(rig):

@@ -159,6 +159,7 @@ class Reach:
         module, own, kind = self.module, vars(self.module), type(self.module)
         own[ATTRIBUTE] = self
         own.setdefault("__prepare_scriptable__", self.unaccelerated)
+        own.setdefault("__getstate__", self.state)
         watches = (root and bool(private.children(module))) or "forward" in own
         watches |= not (kind.forward.__module__ or "").startswith("torch.nn.")
         if self.rank and kind._conv_forward is _ORDINARY[self.rank - 1]._conv_forward:
@@ -173,6 +174,11 @@ class Reach:
         if wanted and reach_of(self.module) is self:
             self.module.register_forward_pre_hook(self.before)
             self.module.register_forward_hook(self.after, always_call=True)
+
+    def state(self) -> Any:
+        kind: Any = type(self.module)
+        state = kind.__getstate__(self.module)
+        return _State(state) if type(state) is dict else state
 
     def unaccelerated(self) -> Any:
         """What torch.jit.script compiles: a plain model with the same tensors."""
@@ -323,10 +329,28 @@ def reach_of(module: nn.Module) -> Reach | None:
     return vars(module).get(ATTRIBUTE)
 
 
+class _State(dict[str, Any]):
+    """A module's state. A deep copy or a pickle of it is whole.
+
+    `copy.copy` takes its items as they are, so those leave out what is bound to the original.
+    """
+
+    def __init__(self, whole: dict[str, Any]) -> None:
+        super().__init__(whole)
+        self._whole = whole
+        _drop_ours(self)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return dict, (self._whole,)
+
+
+def _drop_ours(attributes: dict[str, Any]) -> None:
+    attributes.pop(ATTRIBUTE, None)
+    for name in ("_conv_forward", "__prepare_scriptable__", "__getstate__"):
+        if isinstance(getattr(attributes.get(name), "__self__", None), Reach):
+            del attributes[name]
+
+
 def detach(module: nn.Module) -> None:
-    own = vars(module)
-    own.pop(ATTRIBUTE, None)
-    for name in ("_conv_forward", "__prepare_scriptable__"):
-        if isinstance(getattr(own.get(name), "__self__", None), Reach):
-            del own[name]
+    _drop_ours(vars(module))
     private.drop_hooks(module, Reach)
