@@ -91,7 +91,7 @@ class Problem:
     residual: bool = False
     activation: str = ""
     wide_bias: bool = False  # float32, beside 16-bit tensors
-    variable: bool = False  # alpha and beta are read on the device
+    variable: bool = False  # alpha and beta come with each launch
     conjugated: bool = False  # w is held as its conjugate, as a transposed layer needs
 
     def replace(self, **changes: Any) -> Problem:

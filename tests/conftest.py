@@ -1,8 +1,11 @@
 import os
+import sys
+import threading
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
+from cudnn_select.runtime import capture
 from cudnn_select.runtime.cuda import cupy, missing_gpu
 
 settings.register_profile(
@@ -41,6 +44,14 @@ def cpu():
 
     with machine.running() as running:
         yield running
+
+
+@pytest.fixture
+def alone(monkeypatch):
+    """The threads of pytest-xdist do not use the GPU."""
+    theirs = sys._current_frames().keys() - {threading.get_ident()}
+    own = capture.own_threads
+    monkeypatch.setattr(capture, "own_threads", lambda: own() | theirs)
 
 
 @pytest.fixture

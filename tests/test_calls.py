@@ -1,7 +1,6 @@
 """The short path, replays and lifetimes, on the CPU machine."""
 
 import gc
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -19,19 +18,10 @@ from cudnn_select.problem import PASSES
 from cudnn_select.program import kernels, replay
 from cudnn_select.program.kernels import KernelCall, Source
 from cudnn_select.program.steps import Kernel, Program
-from cudnn_select.runtime import capture
 from cudnn_select.runtime.context import current_context, this_thread
 from cudnn_select.runtime.cuda import cupy
 
 SMALL = plain(n=1, c=3, k=8, size=(6, 6), dtype="float16", bias=True)
-
-
-@pytest.fixture
-def alone(monkeypatch):
-    """The threads of pytest-xdist do not use the GPU."""
-    theirs = sys._current_frames().keys() - {threading.get_ident()}
-    own = capture.own_threads
-    monkeypatch.setattr(capture, "own_threads", lambda: own() | theirs)
 
 
 @pytest.fixture

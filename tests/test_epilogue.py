@@ -9,6 +9,7 @@ from cudnn_select import Cache, Conv1d, Conv2d, ConvTranspose2d, CudnnSelectErro
 from cudnn_select.activations import FUNCTIONS, argument
 from cudnn_select.calls import dispatch
 from cudnn_select.candidates.cudnn import engine
+from cudnn_select.runtime.context import this_thread
 from cudnn_select.runtime.cuda import cupy
 
 pytestmark = pytest.mark.anywhere
@@ -191,6 +192,24 @@ def test_a_decaying_rate_costs_no_new_plan_or_search(plans, options, monkeypatch
     assert_close(w, case.host[3] - rates.sum() * gradient, "float32")
     assert not plans
     assert len(cache.entries()) <= 1
+
+
+@pytest.mark.parametrize("way", ["", "split1", "fold2x2"])
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_a_replay_keeps_no_earlier_scalars(alone, monkeypatch, way, on_gpu):
+    case, rate = Case(p := plain(bias=True, accumulates=True)), cupy().zeros((), "float64")
+    conv = pinned(p, first_precompiled(p, way))
+    for step in range(14):
+        if step == 2:
+            monkeypatch.delattr(dispatch, "_variable")
+        rate[...] = alpha = 2.0 + step
+        case.old[...] = case.upload(case.host[3])
+        scalars = {"alpha": rate if on_gpu else alpha, "beta": 1 / alpha}
+        conv(case.a, case.b, case.bias, out=case.old, **scalars)
+        assert_close(case.old, blended(p, *case.host, alpha, 1 / alpha), "float32")
+    *_, route = this_thread.state.routes.values()
+    steady, _ = route.ready.executable._parts
+    assert steady._graphs
 
 
 def test_changing_scalars_still_run_with_no_workspace():

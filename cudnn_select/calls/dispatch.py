@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 from numbers import Real
 from typing import Any
 
@@ -16,7 +15,7 @@ from ..errors import (
     UnsupportedError,
 )
 from ..lowlevel.driver import relaxed_capture
-from ..program.executable import Addresses, Executable, scalar_writer
+from ..program.executable import Addresses, Executable
 from ..runtime import arrays, foreign, memory, streams
 from ..runtime.arrays import Array
 from ..runtime.capture import Capture, current_capture, is_capturing
@@ -26,8 +25,6 @@ from ..runtime.foreign import Loan
 from . import scalars
 from .binding import NAMES
 from .routes import Extra, Owner, Request, Route, keep
-
-_NUMBERS = float, int
 
 
 def _layout(array: Array | None) -> object:
@@ -70,17 +67,18 @@ def run(
     extra: Extra | None,
 ) -> Array:
     if (state := this_thread.state) is not None:
-        result = _short(state, owner, pass_, a, b, bias, shape, out, alpha, beta, extra)
-        if result is None and pass_ in owner._changing:
-            result = _short_changing(
-                state, owner, pass_, a, b, bias, shape, out, alpha, beta, extra
-            )
+        result = None
+        if pass_ in owner._changing and (changed := scalars.at_once(pass_, a, alpha, beta, extra)):
+            result = _short(state, owner, pass_, a, b, bias, shape, out, *changed)
+        if result is None:
+            result = _short(state, owner, pass_, a, b, bias, shape, out, alpha, beta, extra)
         if result is not None:
             return result
     request = Request(pass_, a, b, bias, shape, out, alpha, beta, extra)
     if extra is None or extra.factors is None:
         numbers = scalars.checked(alpha, "alpha"), scalars.checked(beta, "beta")
         if numbers[0] is None or numbers[1] is None:
+            owner._changing.add(pass_)
             return _variable(owner, request, *numbers)
         request = request._replace(alpha=numbers[0], beta=numbers[1])
         if owner._varies(request):
@@ -90,46 +88,14 @@ def run(
     return _long(owner, request)
 
 
-def _short_changing(
-    state: ThreadState,
-    owner: Owner,
-    pass_: str,
-    a: Array,
-    b: Array,
-    bias: Array | None,
-    shape: Any,
-    out: Array | None,
-    alpha: float,
-    beta: float,
-    extra: Extra | None,
-) -> Array | None:
-    """`_variable` for plain numbers, if the rest of the call can take the short path."""
-    ndarray, get_stream, allocate, get_device = state.tools
-    residual, activation, factors = extra or (None, None, None)
-    numbers = isinstance(alpha, _NUMBERS) and isinstance(beta, _NUMBERS)
-    if factors or not (numbers and isinstance(a, ndarray) and math.isfinite(alpha + beta)):
-        return None
-    stream = get_stream(get_device()).ptr
-    if (alpha == 1 and beta in (0, 1)) or (stream and is_capturing(stream)):
-        return None
-    try:
-        at = (_block := allocate(16)).ptr
-    except MemoryError:
-        return None
-    fixed = scalars.fixed_part(alpha, pass_, a.dtype)
-    scalar_writer(current_context())(stream, at, alpha / fixed, beta or 1)
-    extra = Extra(residual, activation, (at + 1, at + 9))
-    return _short(state, owner, pass_, a, b, bias, shape, out, fixed, float(beta != 0), extra)
-
-
 def _variable(owner: Owner, given: Request, alpha: float | None, beta: float | None) -> Array:
-    """A call whose scalars are read on the device. None stands for one that is an array."""
+    """A call whose scalars are in no plan. None stands for one that is an array."""
     refuse_if_forked()
     _require_out_for(given.beta, given.out)
-    fixed = scalars.fixed_part(alpha, given.pass_, getattr(given.a, "dtype", "float16"))
+    fixed = scalars.fixed_part(alpha, given.pass_, given.a)
     factor = given.alpha if alpha is None else alpha / fixed
-    with scalars.OnDevice(factor, given.beta if beta is None else beta or 1.0) as held:
-        extra = Extra(*(given.extra or Extra())[:2], held.pointers)
+    with scalars.Factors(factor, given.beta if beta is None else beta) as held:
+        extra = Extra(*(given.extra or Extra())[:2], held.values)
         return run(owner, *given[:6], fixed, float(beta != 0), extra)
 
 

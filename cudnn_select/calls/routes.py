@@ -15,11 +15,11 @@ MOST_ROUTES = 1024
 
 
 class Extra(NamedTuple):
-    """What few calls have. `factors` point to device numbers that scale alpha and beta."""
+    """What few calls have. `factors` scale alpha and beta: two pointers, and maybe two numbers."""
 
     residual: Array | None = None
     activation: Any = None
-    factors: tuple[int, int] | None = None
+    factors: tuple[float, ...] | None = None
 
 
 class Request(NamedTuple):

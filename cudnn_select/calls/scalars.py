@@ -1,27 +1,30 @@
-"""An alpha and a beta that are read on the device, so that a new value costs no new plan."""
+"""An alpha and a beta that are given at each launch, so that a new value costs no new plan."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import math
+import sys
 from numbers import Real
 from typing import Any
 
 from ..errors import ArgumentError, ArgumentTypeError
 from ..lowlevel.driver import relaxed_capture
 from ..policy import is_finite
-from ..program.executable import scalar_writer
-from ..runtime import foreign, memory
+from ..runtime import foreign
 from ..runtime.arrays import Array
 from ..runtime.capture import current_capture, is_capturing
 from ..runtime.context import current_context
+from ..runtime.cuda import cupy
 from ..runtime.foreign import Loan
+from .routes import Extra
 
 #: A real number, or a 0-d float32 or float64 array on the GPU.
 Scalar = Any
 
 _STEP, _LEAST = 16, 2.0**-24
+_NUMBERS, _LARGEST = (float, int), sys.float_info.max
 
 
 def checked(value: Scalar, name: str) -> float | None:
@@ -54,18 +57,39 @@ def _overflows(dtype: object) -> bool:
     return str(dtype).removeprefix("torch.") == "float16"
 
 
-def fixed_part(alpha: float | None, pass_: str, dtype: object) -> float:
+def fixed_part(alpha: float | None, pass_: str, a: Array) -> float:
     """What of a small alpha a plan must hold, or a float16 sum would overflow before it is scaled.
 
     It is one of seven powers of two. cuDNN's filter gradients round first whatever we do.
     """
-    if alpha is None or abs(alpha) >= 1 or pass_ == "backward_filter" or not _overflows(dtype):
+    if alpha is None or pass_ == "backward_filter" or abs(alpha) >= 1:
+        return 1.0
+    if not _overflows(getattr(a, "dtype", "float16")):
         return 1.0
     return float(_STEP ** math.floor(math.log2(max(abs(alpha), _LEAST)) / math.log2(_STEP)))
 
 
-class OnDevice(Loan):
-    """Holds the factors of one call on the current stream. `pointers` has 0 for a factor of 1."""
+def at_once(
+    pass_: str, a: Array, alpha: Scalar, beta: Scalar, extra: Extra | None
+) -> tuple[float, float, Extra] | None:
+    """A plan's alpha and beta, and the factors, for the commonest kinds of scalar; else None."""
+    residual, activation, factors = extra or (None, None, None)
+    if factors or not (isinstance(beta, _NUMBERS) and abs(beta) < _LARGEST):
+        return None
+    if isinstance(alpha, _NUMBERS):
+        if (alpha == 1 and beta in (0, 1)) or not abs(alpha) < _LARGEST:
+            return None
+        fixed = fixed_part(alpha, pass_, a)
+        factors = 0, 0, alpha / fixed, beta
+    elif type(alpha) is type(a) is cupy().ndarray:
+        fixed, factors = 1.0, (pointer(alpha, "alpha", a.data.device_id), 0, 1, beta)
+    else:
+        return None
+    return fixed, 1 if beta else 0, Extra(residual, activation, factors)
+
+
+class Factors(Loan):
+    """Holds the factors of one call on the current stream. `values` is `Extra.factors`."""
 
     def __init__(self, alpha: Scalar, beta: Scalar) -> None:
         super().__init__()
@@ -78,13 +102,9 @@ class OnDevice(Loan):
                     continue
                 self._held.append(array := self.view(value, name))
                 pointers[place] = pointer(array, name, context.device)
-            if numbers != [1, 1]:
-                self._held.append(block := memory.allocate(16, "alpha and beta"))
-                scalar_writer(context)(context.stream, block.ptr, *numbers)
-                pointers = [pointers[0] or block.ptr + 1, pointers[1] or block.ptr + 9]
             if capturing:
                 current_capture(context.stream).kept += self._held
-        self.pointers = pointers[0], pointers[1]
+        self.values = *pointers, *numbers
 
 
 def split(value: Scalar, name: str) -> tuple[float, Array | None]:

@@ -12,7 +12,7 @@ class Epilogue(NamedTuple):
     """``out = activation(alpha * value + bias * (its channel's bias) + beta * out + residual)``.
 
     With `bias` None there is no bias, and with `beta` 0 the old `out` is never read. A `variable`
-    one multiplies alpha and bias by one number on the device, and beta by another.
+    one multiplies alpha and bias by one factor of each launch, and beta by another.
     """
 
     alpha: float = 1.0

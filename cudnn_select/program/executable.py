@@ -16,28 +16,27 @@ from ..runtime.context import Context, current_context
 from ..runtime.cuda import cupy
 from ..runtime.memory import Block
 from .epilogue import PLAIN, Epilogue
-from .finish import WRITE_SCALARS
 from .kernels import KernelCall, text_of
 from .replay import Replays
 from .steps import OUT, A, B, Blas, Classic, Cudnn, Fft, Kernel, Program, Step
 
 #: Of the two inputs, the output, the bias (0 for none) and the workspace. For an epilogue that has
-#: a residual or is variable, also of the residual and of the factors of alpha and beta.
-Addresses = tuple[int, ...]
+#: a residual or is variable, also of the residual and of the factors of alpha and beta. A variable
+#: one may end with two more factors, as numbers.
+Addresses = tuple[Any, ...]
 _Launcher = Callable[[int, Addresses], None]
 
 _MOST_REPLAYED = 256  # steps
+_NUMBERS = 8  # their place among the addresses
 # These follow `Operands` in element.cuh.
-_OPERANDS = struct.Struct("4Q4dq3Q")
-_POINTERS, _SCALARS, _LATER = struct.Struct("4Q"), struct.Struct("3d"), struct.Struct("3Q")
+_OPERANDS, _POINTERS = struct.Struct("4Q4dq3Q"), struct.Struct("4Q")
 
 
-def _kernel(step: Kernel, context: Context, operands: array[int] | None = None) -> _Launcher:
+def _kernel(step: Kernel, context: Context) -> _Launcher:
     call, epilogue = step.call, step.epilogue
     function = compiler.load(text_of(step.source), call.name, call.shared, context.device)
     scalars = epilogue.alpha, epilogue.bias or 0, epilogue.beta, epilogue.slope, step.activate
-    block = array("B") if operands is None else operands
-    block.frombytes(_OPERANDS.pack(0, 0, 0, 0, *scalars, 0, 0, 0))
+    block = array("B", _OPERANDS.pack(0, 0, 0, 0, *scalars, 0, 0, 0))
     fields = array("B", call.packed())
     table = array("Q", (block.buffer_info()[0], fields.buffer_info()[0]))
     held = table.buffer_info()[0], table, fields
@@ -50,24 +49,18 @@ def _kernel(step: Kernel, context: Context, operands: array[int] | None = None) 
         write(block, 0, at[i] + di, at[j] + dj, at[k] + dk, at[m] + dm if biased else 0)
         launch_kernel(function, x, y, z, threads, 1, 1, shared, stream, held[0], 0)
 
+    alpha, shift, beta, slope, activate = scalars
+    variable, write_all = epilogue.variable, _OPERANDS.pack_into
+
     def launch_with_more(stream: int, at: Addresses) -> None:
-        _LATER.pack_into(block, _OPERANDS.size - _LATER.size, at[5] + dk, at[6], at[7])
-        launch(stream, at)
+        first, second = (variable and at[_NUMBERS:]) or (1, 1)
+        write_all(
+            block, 0, at[i] + di, at[j] + dj, at[k] + dk, at[m] + dm if biased else 0,
+            alpha * first, shift * first, beta * second, slope, activate, at[5] + dk, at[6], at[7],
+        )  # fmt: skip
+        launch_kernel(function, x, y, z, threads, 1, 1, shared, stream, held[0], 0)
 
-    return launch_with_more if epilogue.residual or epilogue.variable else launch
-
-
-def scalar_writer(context: Context) -> Callable[[int, int, float, float], None]:
-    """What queues two numbers, on a stream, to be written as float64 at an address."""
-    if (found := context.helpers.get(WRITE_SCALARS.name)) is None:
-        launch = _kernel(Kernel(WRITE_SCALARS), context, operands := array("B"))
-
-        def write(stream: int, address: int, alpha: float, beta: float) -> None:
-            _SCALARS.pack_into(operands, _POINTERS.size, alpha, 0, beta)
-            launch(stream, (0, 0, address))
-
-        found = context.helpers[WRITE_SCALARS.name] = write
-    return found
+    return launch_with_more if epilogue.residual or variable else launch
 
 
 def _by_role(step: Cudnn | Classic) -> Iterator[int]:
@@ -139,7 +132,7 @@ class Executable:
     Making one raises UnsupportedError if a kernel does not compile.
     """
 
-    __slots__ = ("__weakref__", "_graphs", "_launchers", "_replays", "context", "program")
+    __slots__ = ("__weakref__", "_graphs", "_launchers", "_parts", "_replays", "context", "program")
 
     def __init__(
         self,
@@ -155,6 +148,7 @@ class Executable:
             Replays(sightings) if replay and len(program.steps) <= _MOST_REPLAYED else None
         )
         self._graphs = self._replays.graphs if self._replays else {}
+        self._parts: tuple[Executable, Executable] | None = None
 
     def swapped(self) -> Executable:
         """The same, with its two inputs the other way round."""
@@ -190,6 +184,11 @@ class Executable:
         if self._graphs and (graph := self._graphs.get(at)):
             graph.launch(graph.address, stream)
             return
+        if len(at) > _NUMBERS:  # a graph would keep them, so it holds only the steps before
+            steady, changing = self._parts or self._divide()
+            steady.run(stream, at[:_NUMBERS])
+            changing.launch(stream, at)
+            return
         context = self.context  # `launch` again, since a call costs as much as these lines
         if stream != context.stream:
             context.use_stream(stream)
@@ -197,6 +196,16 @@ class Executable:
             launcher(stream, at)
         if self._replays and self._replays.is_due(at):
             self._replays.record(at, self.launch, context)
+
+    def _divide(self) -> tuple[Executable, Executable]:
+        program, steps = self.program, self.program.steps
+        count = next((i for i, step in enumerate(steps) if step.epilogue.variable), len(steps))
+        replay = bool(self._replays and count)
+        self._parts = (
+            Executable(replace(program, steps=steps[:count]), self.context, replay=replay),
+            Executable(replace(program, steps=steps[count:]), self.context),
+        )
+        return self._parts
 
 
 def launch_kernel(

@@ -42,11 +42,3 @@ KERNEL repeat(Operands o, Repeats s) {
     if (i < s.count * s.words)
         ((unsigned short *)o.out)[i] = ((const unsigned short *)o.in)[i % (s.period * s.words)];
 }
-
-struct Nothing {
-    int unused;
-};
-
-KERNEL write_scalars(Operands o, Nothing) {
-    ((double *)o.out)[0] = o.alpha, ((double *)o.out)[1] = o.beta;
-}

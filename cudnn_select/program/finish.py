@@ -32,7 +32,3 @@ def repeat(count: int, period: int, itemsize: int) -> KernelCall:
     words = itemsize // 2
     grid = (ceil_div(count * words, THREADS),)
     return KernelCall(_source(), "repeat", grid, (count, period, words))
-
-
-#: Writes its step's alpha and beta to `out`, as two float64.
-WRITE_SCALARS = KernelCall(_source(), "write_scalars", (1,), (0,), threads=1)

@@ -9,7 +9,6 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -39,7 +38,6 @@ class Context:
         self.stream = 0
         #: Layers share their executables, for as long as one of them holds it.
         self.executables: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()
-        self.helpers: dict[str, Callable[..., None]] = {}
         self._kept: tuple[Any, int, Block] = (None, 0, None)
 
     @cached_property
