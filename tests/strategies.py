@@ -171,7 +171,7 @@ def thin_tiles(draw, kind, rules):
     name = {
         "expand": f"expand{tile}c{pick(32, 8, 24, 64)}w{pick(4, 2)}b1",
         "contract": f"contract{pick(32, 16, 48)}w{pick(2, 4)}b1",
-        "outer": f"outer{tile}c{pick(32, 16, 64)}s{pick(1, 2)}w{pick(4, 2)}b1",
+        "outer": f"outer{tile}c{pick(32, 16, 64)}s{pick(1, 2, 4)}w{pick(4, 2, 8, 1)}b1",
     }[kind]
     try:
         registry.parse(name).solver.kernel(p, Epilogue(), rules)

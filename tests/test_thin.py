@@ -30,12 +30,33 @@ def proposed(p, rules):
 @given(data=st.data())
 def test_any_shape_of_work_is_right(kind, data):
     rules = builder(allow_tf32=True)
-    rules.hardware = replace(rules.hardware, processors=2)  # so that a block takes several tiles
+    # So that a block takes several tiles, and some results are larger than L2.
+    rules.hardware = replace(rules.hardware, processors=2, l2_bytes=2**13)
     p, name = data.draw(thin_tiles(kind, rules))
     host, epilogue = random_operands(p), Epilogue.trial(p)
     a, b, bias, out = (None if x is None else laid_out(x, p.channels_last) for x in host)
     execute(lower(registry.parse(name), p, epilogue, rules), a, b, out, bias)
     assert_close(out, blended(p, *host, *epilogue[:2]), p.dtype.replace("float32", "tf32"))
+
+
+@pytest.mark.parametrize(
+    ("name", "c", "k", "kernel", "stride"),
+    [
+        ("outer1x16x16c64s2w8b1", 3, 64, 7, 2),
+        ("outer1x4x8c64s1w1b1", 1, 72, 3, 1),
+        ("outer1x8x16c32s1w4b1", 40, 3, 3, 1),
+        ("outer1x4x8c16s1w2b1", 2, 8, 2, 1),
+    ],
+)
+def test_a_filter_gradient_goes_through_shared_memory(name, c, k, kernel, stride):
+    shape = {"c": c, "k": k, "size": (37, 41), "kernel": kernel, "stride": stride}
+    p, rules = plain("backward_filter", dtype="float16", channels_last=True, **shape), builder()
+    rules.hardware = replace(rules.hardware, processors=2)
+    host, program = random_operands(p), lower(registry.parse(name), p, Epilogue(), rules)
+    assert ("STAGED", 1) in program.steps[0].source.macros
+    a, b, _, out = (None if x is None else laid_out(x, True) for x in host)
+    execute(program, a, b, out, None)
+    assert_close(out, blended(p, *host, 1, 0), p.dtype)
 
 
 @pytest.mark.parametrize("pass_", PASSES)

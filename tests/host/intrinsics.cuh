@@ -66,6 +66,8 @@ template <int BYTES> void load_words(bool wanted, const void *from, unsigned *wo
     if (wanted) memcpy(words, from, BYTES);
 }
 
+template <typename Words> void __stcs(Words *to, Words words) { store_words<sizeof words>(true, to, &words.x); }
+
 inline unsigned short float_to_half(float x) { return same_bits<unsigned short>(_Float16(x)); }
 template <typename Number> void atomicAdd(Number *to, Number value) { *to += value; }
 

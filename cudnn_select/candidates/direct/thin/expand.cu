@@ -108,7 +108,7 @@ template <bool RAGGED> __device__ inline void work(const Operands &o, const Size
                     write(blend, there & exists(channel_of(c, v)), to + (4 * v + c) * plane, value, {shared.shifts[c][v]});
                 }
             } else {
-                write(blend, there & exists(channel_of(t, v)), to + 4 * v * plane, values, shifts);
+                write(blend, there & exists(channel_of(t, v)), to + 4 * v * plane, values, shifts, s.streams);
             }
         }
     }

@@ -25,6 +25,12 @@ def _sides(p: Problem) -> Sides:
     return Sides(p, "y" if p.k < p.c and max(p.stride) == 1 else "x")
 
 
+def _may_stage(sides: Sides) -> bool:
+    """Whether the broad tensor can be copied to shared memory, eight channels at a time."""
+    p = sides.p
+    return sides.last and p.itemsize == 2 and sides.broad % 8 == 0 and p.alignment >= 16
+
+
 @dataclass(frozen=True)
 class Outer(Thin):
     """As `Expand`. The kernel's taps are shared out among `splits` of the warps."""
@@ -40,10 +46,14 @@ class Outer(Thin):
         rest = f"c{self.channels}s{self.splits}w{self.warps}b{self.blocks}"
         return f"outer{crossed(self.tile)}{rest}"
 
+    def _stages(self, sides: Sides) -> bool:
+        return _may_stage(sides) and prod(self.tile) * self.channels >= 256 * self.warps
+
     def _arrays(self, window: Window, batches: int) -> tuple[int, int]:
         """Their registers, and the columns of sums among them."""
         sides, words = window.sides, ceil_div(window.words, 8 * self.splits)
         columns = words * (1 if (sides.thin, window.padded) == (1, 2) else sides.per_word)
+        batches *= not self._stages(sides)
         loaded = (batches + 1) * self.channels // 2 // sides.per_word
         return self.channels // 4 * columns + loaded + words + window.fetching[0], columns
 
@@ -58,7 +68,8 @@ class Outer(Thin):
     def needs(self, window: Window) -> tuple[int, int]:
         """Registers for a thread's arrays, and bytes of shared memory."""
         registers, columns = self._arrays(window, self.batches(window))
-        return registers, max(window.nbytes, 512 * self.warps * columns)
+        stages = 4 * prod(self.tile) * self.channels * self._stages(window.sides)
+        return registers, max(stages + window.nbytes, 512 * self.warps * columns)
 
     def kernel(self, p: Problem, epilogue: Epilogue, builder: Builder) -> KernelCall:
         sides = _sides(p)
@@ -72,7 +83,8 @@ class Outer(Thin):
         vector = widest_vector(p.itemsize, p.alignment, sides.broad, self.channels // 8)
         macros = window.macros | {"CHANNELS": self.channels, "RESIDENT": self.blocks}
         macros |= {"SIDES": self.splits, "BATCHES": self.batches(window)}
-        macros |= {"VECTOR": vector if sides.last else 1, "SWAPPED": int(sides.swapped)}
+        macros |= {"STAGED": int(self._stages(sides)), "SWAPPED": int(sides.swapped)}
+        macros["VECTOR"] = vector if sides.last and not macros["STAGED"] else 1
         parts = ceil_div(sides.broad, self.channels)
         most = max(1, self.blocks * builder.hardware.processors // parts)
         grid = min(most, p.n * prod(window.counts)), parts
@@ -100,12 +112,18 @@ def propose(p: Problem, rewrites: Chain, builder: Builder) -> Iterator[Outer]:
         channels = 16 if sides.broad <= 16 else 32 if sides.broad <= 32 else 64
         half = min(channels, 32)
 
-        def least_split(width: int, pixels: int) -> list[Outer]:
-            shapes = (shaped(sides, width, splits, pixels, 4, builder) for splits in (1, 2, 4))
-            return list(itertools.islice(fitting(shapes, p, builder), 1))
+        def least_split(width: int, pixels: int, warps: int = 4, count: int = 1) -> list[Outer]:
+            counts = (splits for splits in (1, 2, 4, 8) if splits <= warps)
+            shapes = (shaped(sides, width, splits, pixels, warps, builder) for splits in counts)
+            return list(itertools.islice(fitting(shapes, p, builder), count))
 
         first, second = (channels, half) if sides.last else (half, channels)
         small = least_split(first, 128)
+        if _may_stage(sides):  # large blocks leave fewer partial sums
+            large = least_split(first, 256, 8, 2)
+            fills = p.n * prod(sides.broad_size) >= 512 * builder.hardware.processors
+            yield from (large + small if fills else small + large) or least_split(second, 128)
+            return
         crowded = [replace(each, blocks=each.blocks + 1) for each in small]
         others = *least_split(first, 256), *least_split(second, 128)
         yield from fitting([*small, *crowded, *others], p, builder)

@@ -103,8 +103,9 @@ class Sides:
         for what, values in (("TAPS", p.kernel), ("STRIDE", p.stride), ("DILATION", p.dilation)):
             stated |= by_axis(what, in_3d(values))
         aligned = self.broad_size[2] % 4 == 0 and p.alignment >= 4 * p.itemsize
+        streams = p.nbytes("x" if self.swapped else "y") > hardware.l2_bytes
         tiles = [divisor(each) for each in counts], p.n * prod(counts)
-        fields = self.thin_size, self.broad_size, self.pad, tiles, rows, int(aligned)
+        fields = self.thin_size, self.broad_size, self.pad, tiles, rows, int(aligned), int(streams)
         source = Source.beside(__file__, f"{name}.cu", p.dtype, **stated | macros)
         return KernelCall(source, name, grid, fields, shared, macros["THREADS"])
 

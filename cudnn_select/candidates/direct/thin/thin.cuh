@@ -25,6 +25,7 @@ struct Sizes {
     int tiles;
     int rows;     // of a tile, where that is not compiled in
     int aligned;  // whether each row of the broad tensor, channels first, starts at a multiple of 4
+    int streams;  // whether the broad tensor is larger than L2
 };
 
 __device__ inline int weight_at(int broad, int tap, int thin) {
@@ -54,13 +55,21 @@ template <int N, int WIDTH> __device__ inline Pack<N> load_run(const T *from, in
     return run;
 }
 
-// Finishes and stores N neighbouring sums.
-template <int N> __device__ inline void write(const Blend &blend, bool wanted, T *to, Real (&sums)[N], const Real (&shifts)[N]) {
+// Finishes and stores N neighbouring sums. What `streams` leaves L2 first, and so spares the input.
+template <int N>
+__device__ inline void write(const Blend &blend, bool wanted, T *to, Real (&sums)[N], const Real (&shifts)[N], bool streams = false) {
     if constexpr (READS_OUT) {
         blend.mix(sums, shifts, to, wanted);
     } else {
 #pragma unroll
         for (int e = 0; e < N; ++e) sums[e] = blend.mix(sums[e], shifts[e]);
     }
-    store_if(wanted, to, narrow(sums));
+    const Pack<N> pack = narrow(sums);
+    const unsigned *w = pack.words;
+    if constexpr (Pack<N>::BYTES == 16) {
+        if (wanted & streams) __stcs((uint4 *)to, uint4{w[0], w[1], w[2], w[3]});
+    } else if constexpr (Pack<N>::BYTES == 8) {
+        if (wanted & streams) __stcs((uint2 *)to, uint2{w[0], w[1]});
+    }
+    store_if(wanted & !(streams && pack.BYTES >= 8), to, pack);
 }
