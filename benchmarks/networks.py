@@ -27,6 +27,13 @@ def convnext() -> Any:
     return timm.create_model("convnext_tiny", ls_init_value=0.1)
 
 
+def nf_resnet() -> Any:
+    """Its layers standardise their weights, and call `F.conv2d` themselves."""
+    import timm
+
+    return timm.create_model("nf_resnet26")
+
+
 def torchvision_model(name: str) -> Any:
     import torchvision
 
@@ -162,6 +169,7 @@ MAIN = {
 }
 JOBS = MAIN | {
     "alexnet": Job(lambda: torchvision_model("alexnet").eval(), (128, 3, 224, 224), True),
+    "nf_resnet26": Job(nf_resnet, (32, 3, 224, 224), True),
     "restoration": Job(restoration, (16, 1, 256, 256), True),
     "resnet50_inference": Job(lambda: torchvision_model("resnet50"), (64, 3, 224, 224), False),
     "resnet50_batch1": Job(lambda: torchvision_model("resnet50"), (1, 3, 224, 224), False),
