@@ -67,15 +67,20 @@ def layers(
 @app.command()
 def descent() -> None:
     """A step of gradient descent at a fixed and at a decaying rate, on the host and the device."""
-    for channels, side, batch in ((64, 56, 32), (8, 8, 1)):
-        x, dy = cupy.random.standard_normal((2, batch, side, side, channels)).astype("float16")
-        w = cupy.zeros((channels, 3, 3, channels), "float16")
+    for n, c, k, side, dtype, layout in (
+        (8, 16, 32, 32, "float32", "NCHW"),  # the manual's
+        (32, 64, 64, 56, "float16", "NHWC"),
+        (1, 8, 8, 8, "float16", "NHWC"),
+    ):
+        shapes = (n, c, side, side), (n, k, side, side), (k, c, 3, 3)
+        axes = (0, 2, 3, 1) if layout == "NHWC" else (0, 1, 2, 3)
+        x, dy, w = (cupy.random.randn(*(s[i] for i in axes)).astype(dtype) for s in shapes)
         calls = {}
         for name, rates in (
             ("fixed", itertools.repeat(1e-4)),
             ("decaying", (1e-4 * 0.9999**step for step in itertools.count())),
         ):
-            step = Conv2d(padding=1, layout="NHWC").backward_filter
+            step = Conv2d(padding=1, layout=layout).backward_filter
             calls[name] = lambda step=step, rates=rates, x=x, dy=dy, w=w: step(
                 x, dy, w.shape, out=w, alpha=-next(rates), beta=1
             )

@@ -20,6 +20,8 @@ settings.register_profile("no-shrinking", settings.get_profile("seeded"), phases
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("reference", "host", "on_torch")
 os.environ["CUDNN_SELECT_CACHE"] = "off"  # tests leave the user's stored choices alone
+for variable in ("CUDNN_SELECT_PROGRESS", "CUDNN_SELECT_REPLAY"):
+    os.environ.pop(variable, None)
 
 
 def pytest_addoption(parser):

@@ -81,12 +81,12 @@ def test_enum_values():
 
 def test_struct_layouts():
     pairs = []
-    for name in re.findall(r"\} (\w+);", declarations("cudnn.h")):
+    for name in re.findall(r"\} (\w+);", declarations("cudnn.h") + declarations("driver.h")):
         pairs.append((f"sizeof({name})", ffi.sizeof(name)))
         for field, layout in ffi.typeof(name).fields:
             pairs.append((f"offsetof({name}, {field})", layout.offset))
             pairs.append((f"sizeof((({name} *)0)->{field})", ffi.sizeof(layout.type)))
-    assert len(pairs) == 3 * 15
+    assert len(pairs) == 3 * 15 + 25
     assert not complaints(equalities(pairs))
 
 

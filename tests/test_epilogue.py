@@ -11,6 +11,7 @@ from cudnn_select.calls import dispatch
 from cudnn_select.candidates.cudnn import engine
 from cudnn_select.runtime.context import this_thread
 from cudnn_select.runtime.cuda import cupy
+from cudnn_select.tuning.search import timer
 
 pytestmark = pytest.mark.anywhere
 
@@ -197,19 +198,21 @@ def test_a_decaying_rate_costs_no_new_plan_or_search(plans, options, monkeypatch
 @pytest.mark.parametrize("way", ["", "split1", "fold2x2"])
 @pytest.mark.parametrize("on_gpu", [False, True])
 def test_a_replay_keeps_no_earlier_scalars(alone, monkeypatch, way, on_gpu):
-    case, rate = Case(p := plain(bias=True, accumulates=True)), cupy().zeros((), "float64")
-    conv = pinned(p, first_precompiled(p, way))
-    for step in range(14):
-        if step == 2:
+    case, cp = Case(p := plain(bias=True, accumulates=True)), cupy()
+    conv, rate = pinned(p, first_precompiled(p, way)), cp.zeros((), "float64")
+    expected, result = case.host[3], blended(p, *case.host, 1, 0)
+    for step in range(30):
+        if step == 14:
+            *_, route = this_thread.state.routes.values()
+            monkeypatch.setattr(route.ready.executable, "_launchers", None)  # so it must replay
             monkeypatch.delattr(dispatch, "_variable")
-        rate[...] = alpha = 2.0 + step
-        case.old[...] = case.upload(case.host[3])
-        scalars = {"alpha": rate if on_gpu else alpha, "beta": 1 / alpha}
-        conv(case.a, case.b, case.bias, out=case.old, **scalars)
-        assert_close(case.old, blended(p, *case.host, alpha, 1 / alpha), "float32")
-    *_, route = this_thread.state.routes.values()
-    steady, _ = route.ready.executable._parts
-    assert steady._graphs
+            if cp.__name__ == "cupy":  # the later runs are all queued before one starts
+                timer._spin(0.02)
+        alpha, beta = 2.0 + step, 1 - step / 100
+        rate.fill(alpha)
+        conv(case.a, case.b, case.bias, out=case.old, alpha=rate if on_gpu else alpha, beta=beta)
+        expected = alpha * result + beta * expected
+    assert_close(case.old, expected, "float32")
 
 
 def test_changing_scalars_still_run_with_no_workspace():

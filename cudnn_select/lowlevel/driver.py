@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..errors import CudnnError
@@ -26,9 +26,13 @@ def _driver() -> Any:
 
 def _call(function: str, *arguments: object) -> None:
     if status := getattr(_driver(), function)(*arguments):
-        name = ffi.new("char **")
-        unknown = _driver().cuGetErrorName(status, name)
-        raise CudnnError(function, f"error {status}" if unknown else ffi.string(name[0]).decode())
+        raise _error(function, status)
+
+
+def _error(function: str, status: int) -> CudnnError:
+    name = ffi.new("char **")
+    unknown = _driver().cuGetErrorName(status, name)
+    return CudnnError(function, f"error {status}" if unknown else ffi.string(name[0]).decode())
 
 
 @contextlib.contextmanager
@@ -49,6 +53,36 @@ def capture_of(stream: int) -> tuple[int, Any]:
     handle = ffi.cast("CUstream", stream)
     _call("cuStreamGetCaptureInfo_v2", handle, status, number, graph, ffi.NULL, ffi.NULL)
     return int(number[0]), graph[0]
+
+
+class KernelNode:
+    """The kernel that `stream` has just captured. It takes two arguments, the first of `size`."""
+
+    def __init__(self, stream: int, size: int) -> None:
+        status, count, nodes = ffi.new("int *"), ffi.new("size_t *"), ffi.new("CUgraphNode **")
+        handle = ffi.cast("CUstream", stream)
+        _call("cuStreamGetCaptureInfo_v2", handle, status, ffi.NULL, ffi.NULL, nodes, count)
+        if count[0] != 1:
+            raise CudnnError("cuStreamGetCaptureInfo_v2", f"{count[0]} nodes were captured last")
+        self._node, self._launch = nodes[0][0], ffi.new("CUDA_KERNEL_NODE_PARAMS_v2 *")
+        _call("cuGraphKernelNodeGetParams_v2", self._node, self._launch)
+        first, second = self._launch.kernelParams[0:2]
+        #: A copy of the first argument.
+        self.argument = bytearray(ffi.buffer(first, size))
+        self._table = ffi.new("void *[]", [ffi.from_buffer(self.argument), second])
+        self._launch.kernelParams = self._table
+
+    def updater(self, executable: int) -> Callable[[], None]:
+        """What gives `argument` to that graph's later launches. Keep this node and its graph."""
+        function = "cuGraphExecKernelNodeSetParams_v2"
+        change, handle = getattr(_driver(), function), ffi.cast("CUgraphExec", executable)
+        node, launch = self._node, self._launch
+
+        def update() -> None:
+            if status := change(handle, node, launch):
+                raise _error(function, status)
+
+        return update
 
 
 class GraphWatch:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from ..lowlevel import driver
 from ..lowlevel.cublas import Gemm
 from ..problem import ALIGNMENT, OPERANDS
 from ..runtime import compiler, streams
@@ -17,7 +18,7 @@ from ..runtime.cuda import cupy
 from ..runtime.memory import Block
 from .epilogue import PLAIN, Epilogue
 from .kernels import KernelCall, text_of
-from .replay import Replays
+from .replay import Nodes, Replays
 from .steps import OUT, A, B, Blas, Classic, Cudnn, Fft, Kernel, Program, Step
 
 #: Of the two inputs, the output, the bias (0 for none) and the workspace. For an epilogue that has
@@ -30,6 +31,7 @@ _MOST_REPLAYED = 256  # steps
 _NUMBERS = 8  # their place among the addresses
 # These follow `Operands` in element.cuh.
 _OPERANDS, _POINTERS = struct.Struct("4Q4dq3Q"), struct.Struct("4Q")
+_rescale, _SCALARS_AT = struct.Struct("3d").pack_into, _POINTERS.size
 
 
 def _kernel(step: Kernel, context: Context) -> _Launcher:
@@ -132,7 +134,7 @@ class Executable:
     Making one raises UnsupportedError if a kernel does not compile.
     """
 
-    __slots__ = ("__weakref__", "_graphs", "_launchers", "_parts", "_replays", "context", "program")
+    __slots__ = ("__weakref__", "_graphs", "_launchers", "_replays", "context", "program")
 
     def __init__(
         self,
@@ -148,7 +150,6 @@ class Executable:
             Replays(sightings) if replay and len(program.steps) <= _MOST_REPLAYED else None
         )
         self._graphs = self._replays.graphs if self._replays else {}
-        self._parts: tuple[Executable, Executable] | None = None
 
     def swapped(self) -> Executable:
         """The same, with its two inputs the other way round."""
@@ -181,13 +182,10 @@ class Executable:
 
     def run(self, stream: int, at: Addresses) -> None:
         """`launch`, or one launch of a CUDA graph if these addresses have kept coming back."""
+        if len(at) > _NUMBERS:
+            return self._run_with_numbers(stream, at)
         if self._graphs and (graph := self._graphs.get(at)):
             graph.launch(graph.address, stream)
-            return
-        if len(at) > _NUMBERS:  # a graph would keep them, so it holds only the steps before
-            steady, changing = self._parts or self._divide()
-            steady.run(stream, at[:_NUMBERS])
-            changing.launch(stream, at)
             return
         context = self.context  # `launch` again, since a call costs as much as these lines
         if stream != context.stream:
@@ -197,15 +195,28 @@ class Executable:
         if self._replays and self._replays.is_due(at):
             self._replays.record(at, self.launch, context)
 
-    def _divide(self) -> tuple[Executable, Executable]:
-        program, steps = self.program, self.program.steps
-        count = next((i for i, step in enumerate(steps) if step.epilogue.variable), len(steps))
-        replay = bool(self._replays and count)
-        self._parts = (
-            Executable(replace(program, steps=steps[:count]), self.context, replay=replay),
-            Executable(replace(program, steps=steps[count:]), self.context),
-        )
-        return self._parts
+    def _run_with_numbers(self, stream: int, at: Addresses) -> None:
+        """One graph serves all numbers: each run writes its own into the kernels' nodes."""
+        if graph := self._graphs.get(key := (at[:_NUMBERS],)):
+            first, second = at[_NUMBERS:]
+            for node, update, alpha, shift, beta in graph.nodes:
+                _rescale(node.argument, _SCALARS_AT, alpha * first, shift * first, beta * second)
+                update()
+            graph.launch(graph.address, stream)
+            return
+        self.launch(stream, at)
+        if self._replays and self._replays.is_due(key):
+            self._replays.record(key, lambda private, _: self._capture(private, at), self.context)
+
+    def _capture(self, stream: int, at: Addresses) -> Nodes:
+        self.context.use_stream(stream)
+        nodes = []
+        for step, launcher in zip(self.program.steps, self._launchers, strict=True):
+            launcher(stream, at)
+            if (e := step.epilogue).variable:
+                node = driver.KernelNode(stream, _OPERANDS.size)
+                nodes.append((node, e.alpha, e.bias or 0, e.beta))
+        return nodes
 
 
 def launch_kernel(

@@ -23,21 +23,29 @@ MOST_GRAPHS = 512
 _SIGHTINGS = 8  # capturing costs about as much as this many launches
 _REMEMBERED = 256  # sets of addresses
 
+#: Each is a `KernelNode` that will be changed, and whatever should be kept beside it.
+Nodes = list[tuple[Any, ...]] | None
+
 _recorded: deque[tuple[weakref.ref[Replays], object]] = deque()
 
 
 class _Graph(Native):
-    __slots__ = ("address", "launch")
+    """Given `nodes`, it takes over their captured `graph`, since changing them needs that."""
 
-    def __init__(self, graph: int) -> None:
+    __slots__ = ("address", "launch", "nodes")
+
+    def __init__(self, graph: int, nodes: Nodes) -> None:
         runtime = cupy().cuda.runtime
         self.address, self.launch = runtime.graphInstantiate(graph), runtime.graphLaunch
-        super().__init__(self.address, _destroy)
+        self.nodes = [(node, node.updater(self.address), *rest) for node, *rest in nodes or ()]
+        super().__init__((self.address, graph if nodes else 0), _destroy)
 
 
-def _destroy(address: int) -> None:
+def _destroy(pair: tuple[int, int]) -> None:
     with relaxed_capture():  # or it would spoil a capture that is under way
-        cupy().cuda.runtime.graphExecDestroy(address)
+        cupy().cuda.runtime.graphExecDestroy(pair[0])
+        if pair[1]:
+            cupy().cuda.runtime.graphDestroy(pair[1])
 
 
 def may_capture() -> bool:
@@ -60,7 +68,7 @@ class Replays:
             seen.clear()
         return count >= self._due
 
-    def record(self, at: Any, launch: Callable[[int, Any], None], context: Context) -> None:
+    def record(self, at: Any, launch: Callable[[int, Any], Nodes], context: Context) -> None:
         """Capture `launch` on a stream of our own. Whatever goes wrong leaves the plain loop."""
         self._seen.pop(at, None)
         if at in self._dropped:  # so that too many recurring addresses do not keep us capturing
@@ -75,10 +83,10 @@ class Replays:
                 stream = context.private_stream.ptr
                 runtime.streamBeginCapture(stream, runtime.streamCaptureModeRelaxed)
                 try:
-                    launch(stream, at)
+                    nodes = launch(stream, at)
                 finally:
                     graph = runtime.streamEndCapture(stream)
-                self.graphs[at] = _Graph(graph)
+                self.graphs[at], graph = _Graph(graph, nodes), 0 if nodes else graph
         except (RuntimeError, MemoryError):
             self._due = math.inf
             return

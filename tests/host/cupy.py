@@ -185,13 +185,23 @@ def _launch_kernel(function, x, y, z, threads, _, __, shared, stream, table, ___
     name, run = _functions[function]
     assert shared <= _shared_limits.get(function, 48 * 1024)
     pointers = (ctypes.c_void_p * 2).from_address(table)
-    operands, fields = ctypes.string_at(pointers[0], 96), ctypes.c_void_p(pointers[1])
+    fields = ctypes.c_void_p(pointers[1])
     sizes = (ctypes.c_int * 5)(x, y, z, threads, shared)
 
     def work():
-        assert not run(operands, fields, sizes), "wrote past its shared memory"
+        assert not run(work.operands, fields, sizes), "wrote past its shared memory"
 
+    work.operands = ctypes.string_at(pointers[0], 96)
+    _thread.kernel = work
     submit(stream, work, name, kernel_seconds.get(name, 2e-6))
+
+
+class KernelNode:
+    def __init__(self, stream, size):
+        self._work, self.argument = _thread.kernel, bytearray(_thread.kernel.operands[:size])
+
+    def updater(self, executable):
+        return lambda: setattr(self._work, "operands", bytes(self.argument))
 
 
 _PROFILE = DeviceProfile.bundled().properties

@@ -213,6 +213,7 @@ def running():
             (Machine, "running", machine),
             (cuda, "_module", cupy),
             (driver, "_call", lambda *_: None),
+            (driver, "KernelNode", cupy.KernelNode),
             (capture, "capture_of", cupy.capture_of),
             (capture, "GraphWatch", Watch),
             (capture, "_captures", {}),
