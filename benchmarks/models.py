@@ -194,9 +194,14 @@ def main(
     print(table(results))
     if output:
         output.write_text(json.dumps(results))
-    figures = [f for sides in results.values() for f in sides.values()]
-    if not all(f["output"] < 0.02 and f.get("gradients", 0) < 0.05 for f in figures):
-        raise SystemExit("the results do not agree")
+    apart = [
+        f"{job} under {name}"
+        for job, sides in results.items()
+        for name, f in sides.items()
+        if not (f["output"] < 0.02 and f.get("gradients", 0) < 0.05)
+    ]
+    if apart:
+        raise SystemExit(f"these differ from eager PyTorch: {', '.join(apart)}")
 
 
 if __name__ == "__main__":
