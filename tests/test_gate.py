@@ -10,7 +10,8 @@ from reference import assert_close, convolve
 
 from cudnn_select import Cache, CudnnSelectWarning
 from cudnn_select.candidates import registry
-from cudnn_select.errors import UnsupportedError
+from cudnn_select.errors import CudnnMemoryError, UnsupportedError
+from cudnn_select.runtime import context
 from cudnn_select.runtime.arrays import numpy_dtype
 from cudnn_select.runtime.cuda import cupy
 from cudnn_select.tuning import algo
@@ -164,6 +165,23 @@ def test_without_room_for_a_check_unusual_padding_is_kept_from_cudnn(
         case.run(conv, case.old)
     assert conv.choice().ranking[0].checked
     assert (conv.choice().name == choice.name) != padded
+
+
+@pytest.mark.parametrize("mode", ["timed", "instant"])
+def test_without_room_for_a_check_a_candidate_that_cannot_load_gives_way(cpu, monkeypatch, mode):
+    def no_room():
+        raise CudnnMemoryError("cublasCreate_v2", "CUBLAS_STATUS_ALLOC_FAILED")
+
+    case = Case(p := plain(n=1, c=8, k=8, size=(16, 32), kernel=1, pad=0))
+    conv = layer_for(p, algo=mode, time_budget=0.02, cache=Cache(None))
+    with monkeypatch.context() as patch:
+        patch.setattr(context, "BlasHandle", no_room)
+        cpu.cupy.state.limit = cpu.cupy.state.used + 200_000
+        with pytest.warns(CudnnSelectWarning, match="short of memory"):
+            choice = case.check(conv)
+    assert (choice.name.startswith("engine"), choice.ranking[0].checked) == (True, False)
+    cpu.cupy.state.limit = 2**34
+    assert case.check(layer_for(p, algo="instant", cache=Cache(None))).name == "gemm"
 
 
 def test_compare_marks_a_first_choice_that_is_wrong(cpu):

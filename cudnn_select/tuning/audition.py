@@ -106,6 +106,7 @@ class Audition:
         with self.gate() as gate:
             for candidate, trial in entrants:
                 if unchecked and not gate.has_room and not gate.known(candidate):
+                    unchecked.append((candidate, trial))
                     continue
                 try:
                     executable = self.executable(candidate)
@@ -128,7 +129,7 @@ class Audition:
                 dropped.append(replace(trial, dropped=flaw.reason, checked=False, notes=(WRONG,)))
                 imprecise += [(flaw, candidate, trial)] * (not flaw.wrong)
         if unchecked:
-            return self._unchecked(*unchecked[0], origin, dropped)
+            return self._unchecked(unchecked, origin, dropped)
         if imprecise:
             flaw, candidate, trial = min(imprecise, key=lambda each: each[0].error)
             self._warn_of(flaw, f"nothing is as precise as promised, so {candidate.name} runs")
@@ -136,15 +137,22 @@ class Audition:
             return _ready(self.executable(candidate), replace(trial, checked=False), origin, others)
         raise self._nothing_runs(dropped)
 
-    def _unchecked(
-        self, candidate: Candidate, trial: Trial, origin: Origin, dropped: list[Trial]
-    ) -> Ready:
-        """The bars still hold, and unusual geometry is kept from all but the plainest engines."""
-        entrants = [(candidate, replace(trial, checked=False))]
-        if not self.policy.deterministic:
-            entrants[:0] = untried(safer_than(candidate, self.problem, self.builder))
-        for each, its in entrants:
+    def _with_safer(
+        self, entrants: Iterable[tuple[Candidate, Trial]]
+    ) -> Iterator[tuple[Candidate, Trial]]:
+        """Unusual geometry is kept from all but the plainest engines, if those can run it."""
+        for candidate, trial in entrants:
             with contextlib.suppress(*_REFUSALS):
+                if not self.policy.deterministic:
+                    yield from untried(safer_than(candidate, self.problem, self.builder))
+                yield candidate, replace(trial, checked=False)
+
+    def _unchecked(
+        self, entrants: Iterable[tuple[Candidate, Trial]], origin: Origin, dropped: list[Trial]
+    ) -> Ready:
+        """The first that can be loaded: cuBLAS and our kernels need room for that. Bars hold."""
+        for each, its in self._with_safer(entrants):
+            with contextlib.suppress(*_REFUSALS, OutOfMemoryError):
                 if not (executable := self.executable(each)).program.suspect:
                     return self._for_now(
                         _ready(executable, its, origin, dropped), "its choice is not checked yet"
