@@ -435,3 +435,5 @@ def test_a_layers_steps_are_replayed_as_one_and_follow_the_weights(monkeypatch):
                 each.mul_(-1.5)
         assert_all_near(gradients(model), gradients(plain), "bfloat16")
     assert len(replay._recorded) == 2
+    for owner, _ in replay._recorded:  # the CPU machine's clean-up does not see this list
+        owner().graphs.clear()
