@@ -39,6 +39,20 @@ def test_any_shape_of_work_is_right(kind, data):
     assert_close(out, blended(p, *host, *epilogue[:2]), p.dtype.replace("float32", "tf32"))
 
 
+@pytest.mark.parametrize("larger", [False, True])
+@pytest.mark.parametrize(("dtype", "last"), [("float16", True), ("float32", False)])
+def test_only_a_result_larger_than_l2_is_streamed(cpu, dtype, last, larger):
+    p = plain(c=3, k=32, size=(8, 16), dtype=dtype, channels_last=last)
+    rules = builder(allow_tf32=True)
+    rules.hardware = replace(rules.hardware, l2_bytes=p.nbytes("y") - larger)
+    program = lower(registry.parse("expand1x8x16c32w4b1"), p, Epilogue(), rules)
+    assert program.steps[0].call.fields[-1] == larger  # `streams`, which bars the ordinary store
+    host = random_operands(p)
+    a, b, _, out = (None if x is None else laid_out(x, last) for x in host)
+    execute(program, a, b, out, None)
+    assert_close(out, blended(p, *host, 1, 0), dtype.replace("float32", "tf32"))
+
+
 @pytest.mark.parametrize(
     ("name", "c", "k", "kernel", "stride"),
     [
