@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -114,21 +114,25 @@ class Family:
         return in_cudnn_order(self.problem, self.builder, self.chain, self.fused)
 
 
-def families(problem: Problem, builder: Builder, most_of_a_kind: int) -> list[Family]:
-    """The problem as it stands, then its restatements, most promising first.
+def families(
+    problem: Problem, builder: Builder, most_of_a_kind: int, among: Iterable[Chain] | None = None
+) -> list[Family]:
+    """The problem as it stands, then its restatements (all, or `among` some), best first.
 
     Estimates compare block sizes better than they compare kinds, so each kind keeps its best few.
     A huge problem is split first, since our copies and cuDNN's fast engines need that.
     """
     whole = needed_chain(problem)
     base = (*split_if_huge(problem), *whole)
+    if among is None:
+        inner = innermost(base, problem)
+        among = (base + chain for kind in REWRITES.values() for chain in kind.propose(inner))
     by_inner: dict[Problem, Family] = {}  # some chains differ only in name
-    for kind in REWRITES.values():
-        for chain in kind.propose(innermost(base, problem)):
-            with contextlib.suppress(UnsupportedError):
-                family = Family.of(base + chain, problem, builder)
-                if family.estimate <= by_inner.setdefault(family.inner, family).estimate * 0.999:
-                    by_inner[family.inner] = family
+    for chain in (each for each in among if each not in (whole, base)):
+        with contextlib.suppress(UnsupportedError):
+            family = Family.of(chain, problem, builder)
+            if family.estimate <= by_inner.setdefault(family.inner, family).estimate * 0.999:
+                by_inner[family.inner] = family
     found = [Family.of(chain, problem, builder) for chain in dict.fromkeys([whole, base])]
     counts = Counter[str]()
     for family in sorted(by_inner.values(), key=lambda family: family.estimate):
