@@ -105,6 +105,11 @@ class Problem:
         return self.replace(bias=False, accumulates=accumulates, **rest)
 
     @property
+    def sizeless(self) -> Problem:
+        """Equal at every batch and size of a layer. Padding goes too: "same" follows the size."""
+        return self.replace(n=1, size=(1,) * self.rank, padding=((0, 0),) * self.rank)
+
+    @property
     def apart(self) -> bool:
         """Whether the epilogue may still need the old `out` once a library has written its sums."""
         return self.residual or (self.variable and self.accumulates)

@@ -81,9 +81,8 @@ def _worthwhile(p: Problem, builder: Builder, to_beat: float) -> list[Family]:
 
 def _roughly(p: Problem) -> object:
     """Equal for sizes of a layer that lie in one octave, and whose rows make the same cells."""
-    layer = p.replace(n=1, size=(1,) * p.rank, padding=((0, 0),) * p.rank)
     octaves = tuple(each.bit_length() for each in (p.n, *p.size))
-    return layer, octaves, math.gcd(p.size[-1], 16), split_if_huge(p), needed_chain(p)
+    return p.sizeless, octaves, math.gcd(p.size[-1], 16), split_if_huge(p), needed_chain(p)
 
 
 def _best_as_it_stands(p: Problem, builder: Builder) -> bool:

@@ -25,9 +25,7 @@ _Point = tuple[float, ...]
 
 def layer_of(key: Key) -> str:
     """A digest that is the same at every batch and size."""
-    p = key.problem
-    anywhere = p.replace(n=1, size=(1,) * p.rank, padding=((0, 0),) * p.rank)
-    return replace(key, problem=anywhere).digest
+    return replace(key, problem=key.problem.sizeless).digest
 
 
 def _point(p: Problem) -> _Point:
