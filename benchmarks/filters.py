@@ -42,7 +42,7 @@ def calls_for(row: Layer) -> dict[str, Call]:
     rank = len(row.size)
     axes, padding = tuple(range(-rank, 0)), tuple((r // 2, (r - 1) // 2) for r in row.kernel)
     if row.c > 1:
-        layer = LAYERS[rank, False](padding=padding, mode="convolution")
+        layer = LAYERS[rank, False](padding=padding, mode="convolution", allow_transforms=True)
         window = (
             ...,
             *(
@@ -63,7 +63,7 @@ def calls_for(row: Layer) -> dict[str, Call]:
     x, w = (x[0], w[0]) if row.n == row.k == 1 else (x, w)
     # "same" would keep only one result of a bank, so that row takes the full ones, on both sides.
     options: dict[str, Any] = {"mode": "same" if row.k == 1 else "full", "axes": axes}
-    calls: dict[str, Call] = {"ours": lambda: signal.fftconvolve(x, w, algo="timed", **options)}
+    calls: dict[str, Call] = {"ours": lambda: signal.convolve(x, w, options["mode"], algo="timed")}
     for name in ("fftconvolve", "oaconvolve"):
         calls[name] = functools.partial(getattr(their_signal, name), x, w, **options)
     if x.size * w.size < _MOST_PRODUCTS:
@@ -158,13 +158,30 @@ def calls() -> None:
 
 
 @app.command()
+def direct() -> None:
+    """Device time of the rows that an FFT wins, with transforms barred on both sides."""
+    for row in load.settled(load.read("filters")):
+        if row.name in ("image_31", "image_63", "fir_1023", "fir_16383"):
+            x, w = (random(shape, "float32")[:, 0] for shape in (row.x_shape, row.w_shape))
+            times = device_times(
+                {
+                    "ours": functools.partial(
+                        signal.convolve, x, w, "same", "direct", algo="timed"
+                    ),
+                    "cupyx": functools.partial(their_signal.convolve, x, w, "same", "direct"),
+                }
+            )
+            print(row.name, *(f"{name} {format_time(each)}" for name, each in times.items()))
+
+
+@app.command()
 def fixed() -> None:
     """Device time of prepared calls, with and without the kernel's spectrum kept."""
     for row in load.settled(load.read("filters")):
         if row.name in ("image_63", "stack_31", "fir_16383"):
             x, w = (random(shape, "float32") for shape in (row.x_shape, row.w_shape))
             prepare = functools.partial(
-                make_layer(row).prepare, "forward", x.shape, w.shape, x.dtype
+                make_layer(row, allow_transforms=True).prepare, "forward", x.shape, w.shape, x.dtype
             )
             ways = {"free": prepare(), "fixed": prepare(fixed_w=w)}
             times = timer.compare(

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import peer
 import torch
@@ -31,6 +31,15 @@ from cudnn_select.workloads.layer import Layer
 Row = dict[str, Any]
 SETS = 8  # of arrays, as a network has several layers of one shape
 WARM_UP = 10 * SETS  # calls, by which addresses that recur are replayed
+LAX_CHOICES = Cache(None)
+
+
+class Extras(NamedTuple):
+    """What is timed beside the device time with a warm L2 cache."""
+
+    cold: bool
+    host: bool
+    lax: bool
 
 
 def rotating(calls: list[Callable[[], object]]) -> Callable[[], object]:
@@ -44,11 +53,11 @@ def device_times(calls: dict[str, Callable[[], object]], cold: bool) -> dict[str
     }
 
 
-def measure(layer: Layer, pass_: Pass, policy: Policy, cold: bool, **options: Any) -> Row:
-    conv, sets = (
-        make_layer(layer, policy, **options),
-        [Exercise(layer, pass_, i) for i in range(SETS)],
-    )
+def measure(
+    layer: Layer, pass_: Pass, policy: Policy, extras: Extras, algo: str, cache: Cache
+) -> Row:
+    conv = make_layer(layer, policy, algo=algo, cache=cache)
+    sets = [Exercise(layer, pass_, i) for i in range(SETS if extras.host else 1)]
     calls: dict[str, list[Callable[[], object]]] = {
         "torch": [peer.torch_call(each) for each in sets],
         "ours": [each.call(conv, allocate=True) for each in sets],
@@ -63,22 +72,34 @@ def measure(layer: Layer, pass_: Pass, policy: Policy, cold: bool, **options: An
     allowed = tolerance(sets[0].problem.dtype, policy.allow_tf32)
     row["right"] = row["error"] < allowed and row["difference"] < 2 * allowed
     del result
+    sides = {name: calls[name][0] for name in ("torch", "ours")}
+    if extras.lax:  # with a cache of its own, so that neither search borrows from the other
+        lax = make_layer(layer, policy, algo=algo, cache=LAX_CHOICES, strict_nan=False)
+        sides["lax"] = sets[0].call(lax, allocate=True)
+    for _ in range(WARM_UP // SETS):
+        for name in sides.keys() - {"torch"}:
+            sides[name]()
+    row["device"] = device_times(sides, False)
+    if extras.lax:
+        row["lax_choice"] = lax.choice(pass_).name
+    if extras.cold:
+        row["cold"] = device_times(sides, True)
+    row["host"] = (
+        host_times(calls, 4 if row["device"]["torch"] < 1e-3 else 2) if extras.host else {}
+    )
+    row["ranking"] = list(map(asdict, conv.choice(pass_).ranking))
+    return row
+
+
+def host_times(calls: dict[str, list[Callable[[], object]]], rounds: int) -> dict[str, float]:
     turns = {name: rotating(each) for name, each in calls.items()}
     for _ in range(WARM_UP):
         turns["ours"](), turns["ours_out"]()
-    pair = {name: calls[name][0] for name in ("torch", "ours")}
-    row["device"] = device_times(pair, False)
-    if cold:
-        row["cold"] = device_times(pair, True)
-
     expected = timer.Timing(0, 30e-6)
-    rounds = 4 if row["device"]["torch"] < 1e-3 else 2
     runs = timer.shuffled_rounds(
         turns, rounds, lambda name: timer.burst(turns[name], expected, 1, 2 * SETS)
     )
-    row["host"] = {name: timer.median(each[1:]).host for name, each in runs.items()}
-    row["ranking"] = list(map(asdict, conv.choice(pass_).ranking))
-    return row
+    return {name: timer.median(each[1:]).host for name, each in runs.items()}
 
 
 def speedup(row: Row, kind: str = "device") -> float:
@@ -86,7 +107,7 @@ def speedup(row: Row, kind: str = "device") -> float:
 
 
 def show(row: Row) -> None:
-    times = (*row["device"].values(), *row["host"].values())
+    times = row["device"]["torch"], row["device"]["ours"], *row["host"].values()
     torch_us, ours_us, *host = (seconds * 1e6 for seconds in times)
     print(
         f"{row['name']:18} {row['pass']:15} {torch_us:8.1f} {ours_us:8.1f} {speedup(row):6.2f}x "
@@ -108,7 +129,17 @@ def summarise(rows: list[Row]) -> None:
             f"{ours * 1e6:.0f} us, {theirs / ours:.3f}x; geometric mean {mean:.3f}x; "
             f"worst {speedup(worst, kind):.2f}x ({worst['name']} {worst['pass']})"
         )
-    if forward := [row["host"] for row in rows if row["pass"] == "forward"]:
+    if "lax" in rows[0]["device"]:
+        costs = {
+            f"{row['name']} {row['pass']}": row["device"]["ours"] / row["device"]["lax"]
+            for row in rows
+        }
+        dearest = max(costs, key=costs.__getitem__)
+        print(
+            f"over strict_nan=False: geometric mean {statistics.geometric_mean(costs.values()):.3f}"
+            f"; at most {costs[dearest]:.2f} ({dearest})"
+        )
+    if forward := [row["host"] for row in rows if row["pass"] == "forward" and row["host"]]:
         theirs, ours, out = (
             statistics.median(host[side] for host in forward) for side in forward[0]
         )
@@ -140,6 +171,8 @@ def main(
     algo: str = "timed",
     time_budget: float = 1.0,
     cold: Annotated[bool, typer.Option(help="Also time with a cold L2 cache.")] = False,
+    host: Annotated[bool, typer.Option(help="Also time the host.")] = True,
+    lax: Annotated[bool, typer.Option(help="Also search and time with strict_nan=False.")] = False,
     cache: Annotated[Path | None, typer.Option(help="Keep choices here; else tune afresh.")] = None,
     output: Annotated[Path | None, typer.Option(help="Write every figure as JSON.")] = None,
 ) -> None:
@@ -164,7 +197,7 @@ def main(
         for layer in load.settled(load.read(workload), dtype=dtype, layout=layout or "NCHW"):
             for pass_ in layer.passes:
                 try:
-                    row = measure(layer, pass_, policy, cold, algo=algo, cache=choices)
+                    row = measure(layer, pass_, policy, Extras(cold, host, lax), algo, choices)
                 except CudnnSelectError as error:
                     print(f"{layer.name:18} {pass_:15} FAILED: {error}")
                     failed = True

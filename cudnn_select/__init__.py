@@ -7,7 +7,7 @@ from .runtime.host import hosted
 from .tuning.cache import Cache
 from .tuning.choice import Choice, Trial
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Cache",
     "Choice",

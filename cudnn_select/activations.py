@@ -19,7 +19,7 @@ _erf = np.vectorize(math.erf, otypes=[float])
 
 
 def _sigmoid(x: Any) -> Any:
-    return (1 + np.tanh(x / 2)) / 2
+    return np.exp(-np.logaddexp(0, -x))
 
 
 #: In float64, from values and the slope. element.cuh has the same names.

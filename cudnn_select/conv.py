@@ -67,7 +67,10 @@ class Conv:
     deterministic : bool
         The same bits on every run: the pin, else cuDNN's first deterministic candidate.
     strict_nan : bool
-        Bars candidates that spread an Inf or NaN beyond the outputs that depend on it.
+        An Inf or NaN appears only where a direct sum has it. False skips that care, and allows
+        transforms.
+    allow_transforms : bool
+        Lets FFT and Winograd compete. Their error goes with the largest values nearby.
     time_budget : float
         Seconds that "timed" may spend on one new problem and pass.
     cache : Cache or None
@@ -93,7 +96,8 @@ class Conv:
         workspace_limit: int | str | None = None,
         allow_tf32: bool = False,
         deterministic: bool = False,
-        strict_nan: bool = False,
+        strict_nan: bool = True,
+        allow_transforms: bool = False,
         time_budget: float = 1.0,
         cache: Cache | None = None,
         **unknown: Never,
@@ -118,7 +122,7 @@ class Conv:
             output_padding=output_padding,
         )
         limit = parse_size(workspace_limit)
-        policy = Policy(limit, allow_tf32, deterministic, strict_nan, time_budget)
+        policy = Policy(limit, allow_tf32, deterministic, strict_nan, time_budget, allow_transforms)
         self._tuner = Tuner(algo, policy, cache)
         self._token, self._last = object(), threading.local()
         self._changing: set[str] = set()

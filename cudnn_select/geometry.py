@@ -226,6 +226,7 @@ class Geometry:
             dtype=dtype,
             mirrored=self.mirrored,
             conjugated=self.transposed and DTYPES[dtype].complex,
+            cropped=self.swaps(pass_) and any(side > 0 for pair in padding for side in pair),
             **rest,
         )
 

@@ -17,6 +17,10 @@ from .text import format_size
 
 #: Values of an environment variable that switch something off.
 OFF = ("", "0", "off", "none", "false", "no")
+#: The fields of a policy that are True or False.
+SWITCHES = "allow_tf32", "deterministic", "strict_nan", "allow_transforms"
+#: Why an FFT or a Winograd engine is dropped from a ranking.
+BARRED_TRANSFORM = "it is a transform, and allow_transforms is False"
 
 _LARGEST = 2**100  # bytes; more limits nothing either
 _UNITS = {"": 1, "B": 1}
@@ -52,11 +56,12 @@ class Policy:
     workspace_limit: int | None = None
     allow_tf32: bool = False
     deterministic: bool = False
-    strict_nan: bool = False
+    strict_nan: bool = True
     time_budget: float = 1.0
+    allow_transforms: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("allow_tf32", "deterministic", "strict_nan"):
+        for name in SWITCHES:
             if not isinstance(getattr(self, name), bool | np.bool_):
                 raise ArgumentTypeError(
                     f"{name} must be True or False, not {getattr(self, name)!r}"
@@ -79,8 +84,12 @@ class Policy:
                 f"{format_size(self.workspace_limit)}"
             )
 
-    def require_lax_nan(self) -> None:
-        require(not self.strict_nan, "it spreads Inf and NaN, and strict_nan is True")
+    @property
+    def takes_transforms(self) -> bool:
+        return self.allow_transforms or not self.strict_nan
+
+    def require_transforms(self) -> None:
+        require(self.takes_transforms, BARRED_TRANSFORM)
 
     def within(self, room: int) -> Policy:
         """This policy with at most `room` bytes of workspace."""
@@ -89,6 +98,6 @@ class Policy:
     def uses_tf32(self, dtype: str) -> bool:
         return self.allow_tf32 and DTYPES[dtype].has_tf32
 
-    def numerics(self, dtype: str) -> tuple[bool, bool, bool]:
+    def numerics(self, dtype: str) -> tuple[bool, ...]:
         """The rules that decide which candidates may run on `dtype`."""
-        return self.uses_tf32(dtype), self.deterministic, self.strict_nan
+        return self.uses_tf32(dtype), self.deterministic, self.strict_nan, self.takes_transforms

@@ -93,6 +93,7 @@ class Problem:
     wide_bias: bool = False  # float32, beside 16-bit tensors
     variable: bool = False  # alpha and beta come with each launch
     conjugated: bool = False  # w is held as its conjugate, as a transposed layer needs
+    cropped: bool = False  # x has no zeros around it, as in a transposed layer's filter gradient
 
     def replace(self, **changes: Any) -> Problem:
         return dataclasses.replace(self, **changes)
@@ -102,7 +103,7 @@ class Problem:
         """What a library takes of it: a fixed alpha, and beta unless `out` must wait its turn."""
         accumulates = self.accumulates and not self.apart
         rest = {"residual": False, "activation": "", "wide_bias": False, "variable": False}
-        return self.replace(bias=False, accumulates=accumulates, **rest)
+        return self.replace(bias=False, accumulates=accumulates, cropped=False, **rest)
 
     @property
     def sizeless(self) -> Problem:
@@ -113,6 +114,11 @@ class Problem:
     def apart(self) -> bool:
         """Whether the epilogue may still need the old `out` once a library has written its sums."""
         return self.residual or (self.variable and self.accumulates)
+
+    @property
+    def rescales(self) -> bool:
+        """Whether alpha may bring sums back from beyond the range of the result's dtype."""
+        return self.scaled and DTYPES[self.dtype_of(self.written)].overflows
 
     @property
     def bias_dtype(self) -> str:

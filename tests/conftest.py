@@ -18,7 +18,7 @@ settings.register_profile(
 # Shrinking a failure compiles and searches again for every step.
 settings.register_profile("no-shrinking", settings.get_profile("seeded"), phases=[Phase.generate])
 settings.load_profile("seeded")
-pytest.register_assert_rewrite("reference", "host", "on_torch")
+pytest.register_assert_rewrite("awkward", "reference", "host", "on_torch")
 os.environ["CUDNN_SELECT_CACHE"] = "off"  # tests leave the user's stored choices alone
 for variable in ("CUDNN_SELECT_PROGRESS", "CUDNN_SELECT_REPLAY"):
     os.environ.pop(variable, None)
@@ -54,6 +54,16 @@ def alone(monkeypatch):
     theirs = sys._current_frames().keys() - {threading.get_ident()}
     own = capture.own_threads
     monkeypatch.setattr(capture, "own_threads", lambda: own() | theirs)
+
+
+@pytest.fixture
+def quick_fft(monkeypatch):
+    """The cost model favours an FFT on problems that are small enough for the CPU."""
+    from cudnn_select.candidates.fft import solver, tiling
+
+    seconds = tiling.Tiling.seconds
+    monkeypatch.setattr(tiling.Tiling, "seconds", lambda *given: seconds(*given) / 100)
+    monkeypatch.setattr(solver, "_ranked", solver._ranked.__wrapped__)
 
 
 @pytest.fixture

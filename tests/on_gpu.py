@@ -55,16 +55,22 @@ class Case:
     def __init__(self, problem):
         # An ordinary layer has a bias only in its forward pass.
         self.p = p = problem.replace(bias=problem.bias and problem.pass_ == "forward")
-        self.host = random_operands(p)
+        self.host = self.operands()
         self.alpha, self.beta = Epilogue.trial(p)[:2]
         self.a, self.b, self.bias, self.old = map(self.upload, self.host)
         self.more, result = {}, blended(p, *self.host, self.alpha, self.beta)
         if p.residual:
-            result += exactly(residual := random_array(result.shape, p.dtype, 4))
+            result += exactly(residual := self.residual(result.shape))
             self.more["residual"] = self.upload(residual)
         if p.activation:
             self.more["activation"] = argument(p.activation, 0.25)
         self.expected = self.outward(activated(result, self.more.get("activation")))
+
+    def operands(self):
+        return random_operands(self.p)
+
+    def residual(self, shape):
+        return random_array(shape, self.p.dtype, 4)
 
     def outward(self, array):
         return np.moveaxis(array, 1, -1) if self.p.channels_last and array.ndim > 1 else array

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import itertools
-import time
 from types import SimpleNamespace
 
 import pytest
@@ -27,7 +26,7 @@ QUICK = {"algo": "heuristic"} if DEVICE == "cpu" else {"time_budget": 0.02}
 def _stand_in(patch):
     from host import cupy
 
-    from cudnn_select.interop.torch import pace, private, runner
+    from cudnn_select.interop.torch import private, runner
 
     blocks = {}
 
@@ -36,27 +35,22 @@ def _stand_in(patch):
         blocks[block.ptr] = block
         return block.ptr
 
-    def mark():
-        event = SimpleNamespace(at=time.perf_counter(), device=0, query=lambda: True)
-        event.elapsed_time = lambda later: 1e3 * (later.at - event.at)
-        return event
-
     names = {"DEVICE": "cpu", "reserve": reserve, "free": blocks.pop, "is_capturing": bool}
     names |= {"current_device": lambda: -1, "current_stream": lambda _: 0, "synchronize": bool}
     names["empty"] = lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype)
     for name, value in names.items():
         patch.setattr(private, name, value)
     patch.setattr(runner, "as_host", lambda _: contextlib.nullcontext())
-    patch.setattr(pace, "mark", mark)
 
 
 def forget():
     """As a new process would, but for what is stored."""
-    from cudnn_select.interop.torch import functional, routes, runner
+    from cudnn_select.interop.torch import functional, precision, routes, runner
     from cudnn_select.interop.torch.compiler import launches, records
 
     for each in (functional._routes, routes.FUNCTIONS_SEEN, runner._runners, launches._known):
         each.clear()
+    precision._settled.clear()
     records._records.clear()
     torch.compiler.reset()
 

@@ -26,6 +26,7 @@ def convolve(problem, a, b):
     padded = padded.reshape(p.n, p.groups, p.c // p.groups, *padded.shape[2:])
     gw = w.reshape(p.groups, p.k // p.groups, *w.shape[1:])
     gy = y.reshape(p.n, p.groups, p.k // p.groups, *y.shape[2:])
+    exists = np.pad(np.ones(p.size, bool), [(lo, max(hi, 0)) for lo, hi in p.padding])
     space = "def"[: p.rank]
     for tap in np.ndindex(*p.kernel):
         axes = zip(tap, p.dilation, p.stride, p.out_size, strict=True)
@@ -36,7 +37,8 @@ def convolve(problem, a, b):
         elif written == "x":
             padded[window] += np.einsum(f"ngk{space},gkc->ngc{space}", gy, gw[at].conj())
         else:
-            gw[at] = np.einsum(f"ngc{space},ngk{space}->gkc", padded[window].conj(), gy)
+            terms = np.where(exists[window], gy, 0) if p.cropped else gy
+            gw[at] = np.einsum(f"ngc{space},ngk{space}->gkc", padded[window].conj(), terms)
     inside = (slice(lo, lo + size) for (lo, _), size in zip(p.padding, p.size, strict=True))
     return {
         "y": y,
@@ -48,7 +50,7 @@ def convolve(problem, a, b):
 def activated(x, activation):
     if isinstance(activation, tuple):
         return np.maximum(x, 0) + activation[1] * np.minimum(x, 0)
-    with np.errstate(over="ignore"):
+    with np.errstate(over="ignore", invalid="ignore"):
         return {
             None: lambda: x,
             "relu": lambda: np.maximum(x, 0),

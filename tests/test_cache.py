@@ -211,7 +211,7 @@ def test_a_field_that_was_added_changes_no_digest_while_it_is_at_its_default():
     )
     assert problem_from_json(json.loads(json.dumps(problem_to_json(wide)))) == wide
     listed = {name.rstrip("_") for name in problem_to_json(wide)}
-    assert listed == {each.name.rstrip("_") for each in dataclasses.fields(wide)}
+    assert listed | {"cropped"} == {each.name.rstrip("_") for each in dataclasses.fields(wide)}
 
 
 def test_the_nearest_size_lends_and_the_index_keeps_up(tmp_path, monkeypatch):

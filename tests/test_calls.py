@@ -84,7 +84,7 @@ def test_a_users_capture_gets_the_plain_launches(cpu, alone, folded):
         assert cpu.launched[-1] == "graph"
         stream.begin_capture()
         case.run(conv, case.old)
-        assert len(stream.end_capture().work) == 4
+        assert len(stream.end_capture().work) == 5
 
 
 @pytest.mark.parametrize("why", ["another thread", "switched off", "new addresses"])

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 from hypothesis import given, settings
-from hypothesis import strategies as st
 from on_gpu import Case
 from reference import convolve
 from strategies import problems
@@ -35,16 +34,17 @@ def test_the_sample_holds_the_first_and_last_corners(p):
     assert [size - 1 for size in (*shape[:2], *in_3d(shape[2:]))] in indices
 
 
-@given(problems(dtypes=("float64",)), st.sampled_from([0, 0.5, 1]))
-def test_dependents_counts_the_outputs_that_one_input_reaches(p, share):
-    role, other, _ = OPERANDS[p.pass_]
-    where = tuple(int(share * (size - 1)) for size in p.shape(role))
-    offset, count = reference.dependents(p, where)
-    flat = np.zeros(p.elements(role))
-    flat[offset] = 1
-    one = np.ndarray(p.shape(role), float, flat, strides=[8 * step for step in p.strides(role)])
-    assert one[where] == 1
-    assert np.count_nonzero(convolve(p, one, np.ones(p.shape(other)))) == count
+@given(problems(dtypes=("float64",)))
+def test_a_cleared_window_is_just_what_its_output_reads(p):
+    a, b = (cupy().full(p.elements(role), 1.0) for role in OPERANDS[p.pass_][:2])
+    reference.Sample(p).clear_windows(a.data.ptr, b.data.ptr, range(1))
+    first, second = (
+        np.ndarray(p.shape(role), float, flat.get(), strides=[8 * s for s in p.strides(role)])
+        for role, flat in zip(OPERANDS[p.pass_], (a, b), strict=False)
+    )
+    ones = np.ones_like(first), np.ones_like(second)
+    assert convolve(p, first, ones[1]).flat[0] == convolve(p, ones[0], second).flat[0] == 0
+    assert (first == 0).sum() == convolve(p, *ones).flat[0]
 
 
 def test_random_inputs_are_uniform_and_outliers_are_counted():

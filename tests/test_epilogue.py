@@ -76,7 +76,7 @@ def test_an_activation_is_right_and_keeps_a_nan(activation, dtype):
 @pytest.mark.parametrize("residual", [False, True])
 def test_a_fused_graph_writes_the_result_itself(way, residual):
     case = Case(p := SMALL.replace(activation="relu", residual=residual))
-    conv = pinned(p, first_precompiled(p, way, fused=True))
+    conv = pinned(p, first_precompiled(p, way, fused=True), strict_nan=way != "fold1x2")
     assert "fused" in case.check(conv).name
     run = conv.prepare(
         "forward",
@@ -121,10 +121,10 @@ def test_a_transposed_layer_and_a_residual_in_the_other_order(algo):
 
 
 @pytest.mark.parametrize("algo", ["heuristic", "instant", "timed"])
-def test_a_nan_survives_relu_under_strict_nan(algo):
+def test_a_nan_survives_relu(algo):
     case = Case(p := SMALL.replace(activation="relu"))
     case.a[0, 4, 4, 0] = np.nan
-    conv = layer_for(p, algo=algo, strict_nan=True, time_budget=0.05, cache=Cache(None))
+    conv = layer_for(p, algo=algo, time_budget=0.05, cache=Cache(None))
     assert np.isnan(case.run(conv).get()).sum() == 9 * p.k
 
 

@@ -2,13 +2,14 @@
 
 import numpy as np
 import pytest
+from awkward import assert_same_nans
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from on_gpu import Case, first_precompiled, layer_for, offline_builder, pinned, plain
 from reference import assert_close, convolve, random_array
 from strategies import problems
 
-from cudnn_select import Conv1d, Conv2d, ConvTranspose2d, CudnnSelectError
+from cudnn_select import Cache, Conv1d, Conv2d, ConvTranspose2d, CudnnSelectError
 from cudnn_select.candidates.fft.tiling import fast_size
 from cudnn_select.candidates.guess import likeliest
 from cudnn_select.problem import PASSES, crossed
@@ -49,11 +50,17 @@ def test_fast_sizes_are_the_least_that_are_even_and_smooth():
         ("stencil2x4k1w2", plain("backward_data", c=1, k=1, size=(4, 8), dtype="complex128")),
         ("stencil1x4k1w4u", plain(c=1, k=2, size=(3, 5, 40), bias=True, mirrored=True)),
         ("stencil1x4k1w4", plain(n=1, c=1, k=1, size=(150, 44))),  # with a tile clear of the border
+        ("stencil1x12k1w8", plain(n=1, c=1, k=1, size=(4300,), kernel=4113, pad=9, bias=True)),
+        ("stencil1x4k2w4", plain(n=1, c=1, k=2, size=(4120,), kernel=4097, dtype="complex64")),
+        (
+            "stencil2x4k1w4",
+            plain(n=1, c=1, k=1, size=(9, 1300), dtype="float64").replace(kernel=(3, 1280)),
+        ),
         ("stencil1x4k1w4", plain("backward_data", c=3, k=3, groups=3, pad=3, dtype="float16")),
     ],
 )
 def test_stencils(name, p):
-    assert Case(p).check(pinned(p, name, strict_nan=True)).ranking[0].checked
+    assert Case(p).check(pinned(p, name)).ranking[0].checked
 
 
 @pytest.mark.parametrize("pass_", PASSES)
@@ -81,7 +88,7 @@ def test_complex_passes(pass_, channels_last, way):
 )
 def test_complex_numbers_in_each_mode(algo):
     p = plain(c=2, k=2, kernel=5, dtype="complex128")
-    Case(p).check(layer_for(p, algo=algo, time_budget=0.02, strict_nan=algo == "instant"))
+    Case(p).check(layer_for(p, algo=algo, time_budget=0.02, allow_transforms=algo == "timed"))
 
 
 @pytest.mark.parametrize(
@@ -114,7 +121,9 @@ def test_a_fixed_kernel_is_transformed_once():
         [s.call.name for s in each._executable().program.steps if isinstance(s, Kernel)]
         for each in (fixed, free)
     ]
-    assert names == [["cut", "multiply", "paste"], ["cut", "cut", "multiply", "paste"]]
+    assert names[0] == names[1][1:] == ["cut", "multiply", "paste", "repair"]
+    x[0, 0, 30] = on_gpu[0][0, 0, 30] = np.nan
+    assert_same_nans(fixed(*on_gpu), convolve(p, x, w), "float32")
     with pytest.raises(CudnnSelectError, match="fixed_w has shape"):
         conv.prepare("forward", x.shape, w.shape, "float32", fixed_w=on_gpu[0])
 
@@ -135,17 +144,33 @@ def test_an_fft_is_captured(first_call_outside):
     assert_close(out, case.expected, "float32")
 
 
-@pytest.mark.parametrize(
-    ("options", "said"), [({"strict_nan": True}, "strict_nan"), ({"workspace_limit": 64}, "limit")]
-)
-def test_the_policy_can_bar_the_fft(options, said):
-    with pytest.raises(CudnnSelectError, match=said):
-        Case(p := plain()).run(pinned(p, "fft0x0", **options))
+def test_a_first_fft_leaves_the_capture_of_a_blocking_stream_alone(quick_fft):
+    p, cp = plain(n=1, c=1, k=1, size=(411,), kernel=101, pad=0), cupy()
+    case, out = Case(p), cp.zeros(p.shape("y"), "float32")
+    conv = layer_for(p, algo="instant", allow_transforms=True, cache=Cache(None))
+    cp.cuda.get_current_stream().synchronize()
+    with cp.cuda.Stream() as stream:
+        stream.begin_capture()
+        with pytest.raises(CudnnSelectError, match="make one call before it"):
+            case.run(pinned(p, "fft384"), out)
+        case.run(conv, out)
+        stream.end_capture().launch()
+        stream.synchronize()
+    assert_close(out, case.expected, "float32")
+    assert conv.choice().name.startswith("stencil")
+    assert case.check(conv).name.startswith("fft")
+
+
+def test_the_workspace_limit_can_bar_the_fft():
+    with pytest.raises(CudnnSelectError, match="limit"):
+        Case(p := plain()).run(pinned(p, "fft0x0", workspace_limit=64))
 
 
 def test_estimates_take_an_fft_for_large_kernels_and_never_for_a_networks_layers():
     def first(layer):
-        return next(likeliest(layer.problem("forward"), offline_builder())).name
+        return next(
+            likeliest(layer.problem("forward"), offline_builder(allow_transforms=True))
+        ).name
 
     names = {layer.name: first(layer) for layer in load.settled(load.read("filters"))}
     assert all(

@@ -182,7 +182,7 @@ def test_borders_and_integers_are_read_in_the_kernel_itself(border, algo, monkey
     x, w, policy = (
         values((3, 9, 2), "uint16"),
         values((4, 5), "float64"),
-        {"algo": algo, "strict_nan": False},
+        {"algo": algo},
     )
     agree(
         ndimage, "convolve", x, w, output="float32", mode=border, cval=7, axes=(1, 2), policy=policy

@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+from awkward import Awkward, assert_same_nans
 from on_gpu import Case, first_precompiled, layer_for, pinned, plain
 from reference import assert_close, convolve
 
@@ -52,6 +53,25 @@ def spreading_from_a_corner(p, a, b):
     return convolve(p, a, b) + 0 * float(a[0, 0, 0, 0])
 
 
+def losing_nans(p, a, b):
+    return np.nan_to_num(convolve(p, a, b), posinf=np.inf, neginf=-np.inf)
+
+
+def saturating(p, a, b):
+    return np.clip(convolve(p, a, b), -65504, 65504)
+
+
+def from_the_next_group(p, a, b):
+    """As an engine that reads whole vectors of channels, and has zeros among its weights."""
+    result, (c, k) = convolve(p, a, b), (p.c // p.groups, p.k // p.groups)
+    result[:, :k] += 0 * a[:, c : c + 1].astype(float)
+    return result
+
+
+def as_a_transform(p, a, b):
+    return convolve(p, a, b) + 1e-7 * np.nanmax(np.abs(a), initial=0) * np.isfinite(a).all()
+
+
 def spoil_the_first(cpu, p, fault, **policy):
     """Makes the engine that cuDNN ranks first the fastest, and faulty. Returns its name."""
     first = layer_for(p, algo="heuristic", cache=Cache(None), **policy)
@@ -80,7 +100,9 @@ def test_every_mode_passes_over_a_wrong_engine(cpu, options):
         (a_little_off, {}, "its results are 1.0e-02"),
         (drifting, {}, "its same-sign sums are"),
         (in_rounded_parts, {}, "its cancelling sums are"),
-        (spreading_from_a_corner, {"strict_nan": True}, "one NaN spoiled 576 outputs, not 32"),
+        (spreading_from_a_corner, {}, "it spreads a NaN"),
+        (losing_nans, {}, "it loses a NaN"),
+        (saturating, {}, "it loses a NaN or an Inf"),
     ],
 )
 def test_what_the_check_sees(cpu, fault, policy, reason):
@@ -108,17 +130,41 @@ def test_if_nothing_is_precise_enough_the_nearest_runs_with_a_warning(cpu):
     assert_close(result, 1.01 * case.expected, "float16")
 
 
-def test_verdicts_are_kept_on_disk_and_later_calls_check_nothing(cpu, tmp_path):
+def test_a_later_process_checks_again_only_what_has_failed(cpu, tmp_path):
     name, case = spoil_the_first(cpu, SMALL, off_by_an_edge), Case(SMALL)
     first = case.check(layer_for(SMALL, algo="heuristic", cache=Cache(tmp_path)))
     cpu.launched.clear()
     second = case.check(layer_for(SMALL, algo="heuristic", cache=Cache(tmp_path)))
-    assert (second, cpu.launched) == (first, [first.name] * 2)
+    failed = sum("WRONG" in trial.notes for trial in first.ranking)
+    assert (second, checks(cpu), cpu.launched.count(first.name)) == (first, failed, 2)
     assert second.name != name
     for path in (tmp_path / "verdicts").iterdir():
         path.write_bytes(path.read_bytes().replace(b"null", b"nu"))
     assert case.check(layer_for(SMALL, algo="heuristic", cache=Cache(tmp_path))) == first
-    assert checks(cpu) == 1
+    assert checks(cpu) == 2 * failed + 1
+
+
+def test_a_later_process_gives_a_failed_candidate_another_check(cpu, tmp_path):
+    name, case = spoil_the_first(cpu, SMALL, off_by_an_edge), Case(SMALL)
+    assert case.check(layer_for(SMALL, algo="heuristic", cache=Cache(tmp_path))).name != name
+    cpu.fault = lambda *_: None
+    assert case.check(layer_for(SMALL, algo="heuristic", cache=Cache(tmp_path))).name == name
+
+
+def test_a_verdict_covers_only_the_program_that_was_checked(cpu, tmp_path, monkeypatch):
+    case = Case(p := SMALL.replace(residual=True))
+    name = first_precompiled(p, "")
+
+    def checks_for(**options):
+        cpu.launched.clear()
+        choice = case.check(pinned(p, name, cache=Cache(tmp_path), **options))
+        return checks(cpu), choice.workspace
+
+    count, roomy = checks_for()
+    assert (count, checks_for(workspace_limit=roomy)[0]) == (1, 0)
+    assert checks_for(workspace_limit=roomy - 1)[0] == 1  # it now adds to the residual
+    monkeypatch.setattr("cudnn_select.program.steps.digest_of", lambda _: "another kernel")
+    assert checks_for(workspace_limit=roomy + 1)[0] == 1
 
 
 def test_a_stored_winner_that_only_an_earlier_check_has_seen_is_checked_again(cpu, tmp_path):
@@ -228,9 +274,46 @@ def test_a_relu_hides_nothing_from_the_check(cpu, fault, fused):
         Case(p).run(pinned(p, name, cache=Cache(None)))
 
 
-def test_strict_nan_refuses_a_fused_relu_that_swallows_a_nan(cpu):
+def test_a_repair_hides_no_unwritten_output_from_the_check(cpu):
+    name = first_precompiled(SMALL, "fold2x2")
+    cpu.fault = lambda *_: lambda *_: np.nan
+    with pytest.raises(UnsupportedError, match="unwritten"):
+        Case(SMALL).run(pinned(SMALL, name, cache=Cache(None)))
+
+
+@pytest.mark.parametrize("algo", ["instant", "timed", "pin"])
+def test_a_fused_relu_that_swallows_a_nan_never_has_the_last_word(cpu, algo):
     p = SMALL.replace(bias=True, activation="relu")
     name, cpu.swallows_nan = first_precompiled(p, "", fused=True), True
-    Case(p).check(pinned(p, name, cache=Cache(None)))
-    with pytest.raises(UnsupportedError, match="one NaN spoiled 0 outputs"):
-        Case(p).run(pinned(p, name, cache=Cache(None), strict_nan=True))
+    assert Case(p).check(pinned(p, name, cache=Cache(None), strict_nan=False)).name == name
+    cpu.seconds = lambda config, _: 1e-6 if str(config) == name.replace("fused", "engine") else 2e-5
+    conv = layer_for(p, algo=name if algo == "pin" else algo, cache=Cache(None), time_budget=0.05)
+    choice = Awkward(p, "nan").check(conv)
+    assert choice.name == f"repair/{name}" if algo == "pin" else "fused" not in choice.name
+
+
+@pytest.mark.parametrize("algo", ["heuristic", "timed", "pin"])
+def test_an_engine_that_spreads_a_nan_without_a_note_gets_a_repair(cpu, algo):
+    p = SMALL.replace(n=2, c=48, k=32, groups=2)
+    name, case = spoil_the_first(cpu, p, from_the_next_group), Case(p)
+    conv = layer_for(p, algo=name if algo == "pin" else algo, cache=Cache(None), time_budget=0.1)
+    case.host[0][0, 24, 2, 2] = case.a[0, 2, 2, 24] = np.nan
+    assert_same_nans(case.run(conv), case.outward(convolve(p, *case.host[:2])), "float16")
+    assert conv.choice().name.startswith("repair/" + name.partition(":")[0])
+
+
+def test_a_transform_without_a_note_is_barred_as_one(cpu):
+    p = SMALL.replace(dtype="float32")
+    name = spoil_the_first(cpu, p, as_a_transform)
+    for allowed in (False, True):
+        conv = layer_for(p, cache=Cache(None), time_budget=0.05, allow_transforms=allowed)
+        trial = next(each for each in Case(p).check(conv).ranking if each.name == name)
+        assert ("zeros do not give zero" in (trial.dropped or "")) != allowed
+
+
+def test_an_engine_that_rounds_before_it_scales_gets_a_repair(cpu):
+    p = SUMS.replace(scaled=True)
+    name = spoil_the_first(cpu, p, lambda *given: convolve(*given).astype("float16").astype(float))
+    x, conv = cupy().full((4, 8, 8, 8), 32, "float16"), pinned(p, name, cache=Cache(None))
+    assert (conv.backward_filter(x, x, (8, 3, 3, 8), alpha=2**-10).get()[:, 1, 1] == 256).all()
+    assert conv.choice("backward_filter").name == f"repair/{name}"

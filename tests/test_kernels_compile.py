@@ -20,6 +20,7 @@ from cudnn_select.program.edges import Edges
 from cudnn_select.program.epilogue import Epilogue
 from cudnn_select.program.finish import finish
 from cudnn_select.program.kernels import Source, text_of
+from cudnn_select.program.repair import Doubt, repair
 from cudnn_select.program.steps import Kernel
 from cudnn_select.workloads import load
 
@@ -44,7 +45,8 @@ def compile_for(source, architecture="sm_90"):
     [
         f
         for f in FILES
-        if {"direct", "fft", "filtering"}.isdisjoint(f.parts) and f.name != "real.cu"
+        if {"direct", "fft", "filtering"}.isdisjoint(f.parts)
+        and f.name not in ("real.cu", "repair.cu")
     ],
     ids=lambda f: f.name,
 )
@@ -109,7 +111,10 @@ def test_each_activation_compiles(activation, dtype):
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64", "complex64"])
 def test_the_filters_kernels_compile(dtype, monkeypatch):
     monkeypatch.setattr(fft, "_transform", lambda *_: SimpleNamespace(workspace_size=0))
-    builder, bordered = offline_builder(), Edges((9, 10), (0, 0), "mirror", image="uint16")
+    builder, bordered = (
+        offline_builder(allow_transforms=True),
+        Edges((9, 10), (0, 0), "mirror", image="uint16"),
+    )
     p = plain(c=1, k=4, kernel=3, dtype=dtype, bias=True, residual=True)
     programs = [lower(registry.parse("fft0x8"), p, Epilogue.trial(p), builder)]
     if p.number.complex:
@@ -124,3 +129,11 @@ def test_the_filters_kernels_compile(dtype, monkeypatch):
         sources.add(Source(line, "float64", tuple(whole.macros.items())))
     for source in sources.union(*(program.sources for program in programs)):
         compile_for(source, "sm_75")
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "complex128"])
+@pytest.mark.parametrize("pass_", PASSES)
+def test_the_repair_compiles(pass_, dtype):
+    p = plain(pass_, dtype=dtype, wide=dtype == "bfloat16" and pass_ == "backward_filter")
+    compile_for(repair(p, Doubt.NANS, None).source, "sm_75")
+    compile_for(repair(p.replace(c=64, k=64), ~Doubt(0), Epilogue()).source)

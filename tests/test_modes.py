@@ -67,7 +67,7 @@ def test_a_stored_search_serves_its_own_key_alone(cpu, tmp_path, monkeypatch):
         "stored",
         "stored",
     ]
-    assert source(p, allow_tf32=True) == source(p, strict_nan=True) == "timed"
+    assert source(p, allow_tf32=True) == source(p, strict_nan=False) == "timed"
     assert source(p.replace(bias=True)) == source(p.replace(n=1)) == "timed"
     assert [source(SMALL), source(SMALL, allow_tf32=True)] == ["timed", "stored"]
     assert source(p, algo="heuristic") == source(p, deterministic=True) == "heuristic"

@@ -80,9 +80,10 @@ def test_pickled_layers():
         "Conv2d(stride=(2, 2), padding=((1, 0), (2, 2)), groups=2, mode='convolution', "
         "layout='NHWC', algo={'forward': 'flip/fold2x2/engine62:TILE_SIZE=4,TILEK=1', "
         "'backward_filter': 'adaptive'}, workspace_limit=8388608, allow_tf32=True, "
-        "strict_nan=True, time_budget=0.5, cache=Cache('/nonexistent/choices'))",
-        "ConvTranspose1d(stride=(3,), output_padding=(1,), deterministic=True, cache=Cache(None))",
-        "Conv3d()",
+        "time_budget=0.5, cache=Cache('/nonexistent/choices'))",
+        "ConvTranspose1d(stride=(3,), output_padding=(1,), deterministic=True, "
+        "strict_nan=False, cache=Cache(None))",
+        "Conv3d(strict_nan=False)",
     ]
     assert layers[1].output_shape((1, 4, 5), (4, 2, 3)) == (1, 2, 16)
 

@@ -43,7 +43,6 @@ def test_lowering_keeps_to_the_policy(pass_):
     assert "TENSOR_CORE" in notes(allow_tf32=True)
     assert "TENSOR_CORE" not in notes()
     assert "NONDETERMINISTIC" not in notes(deterministic=True)
-    assert not {"FFT", "WINOGRAD"} & set(notes(strict_nan=True))
     assert first(plain(pass_, **RESNET), allow_tf32=True, workspace_limit=0)[1].workspace == 0
 
 

@@ -156,7 +156,7 @@ def test_pytorchs_tools_keep_working(rig):
     with torch.no_grad():
         expected, scripted = step(plain, x), []
         if hasattr(torch.jit, "script"):  # the newest releases have dropped it
-            scripted = [torch.jit.script(model), torch.jit.trace(model, x, check_trace=False)]
+            scripted = [torch.jit.script(model), torch.jit.trace(model, x)]
         for each, launches in (
             *[(each, 0) for each in scripted],
             (torch.export.export(model, (x,)).module(), 0),
@@ -258,7 +258,6 @@ def test_later_sizes_borrow_until_they_have_recurred(rig, monkeypatch):
         assert (len(rig.races), len(rig.ran)) == (1, 25)
         assert ours.report(model).count("(borrowed)") == 24
         monkeypatch.setattr(PACER, "grant", lambda *_: 0.02)
-        monkeypatch.setattr("cudnn_select.interop.torch.pace.Pace.begin_step", lambda *_: None)
         rig.wins = lambda p: False
         for _ in range(70):
             model(x)
@@ -324,19 +323,13 @@ def test_a_layer_is_taken_for_the_gpus_time_or_for_the_hosts(device, host, taken
 
 
 @pytest.mark.parametrize("slower", ["ours", "theirs"])
-@pytest.mark.parametrize("by_trial", [False, True])
-def test_the_step_decides_whether_we_rest(rig, monkeypatch, slower, by_trial):
+def test_only_a_trial_puts_a_model_to_rest(rig, monkeypatch, slower):
     from types import SimpleNamespace
 
-    from cudnn_select.interop.torch import modules, pace
+    from cudnn_select.interop.torch import modules
 
     model, _ = accelerated(nn.Sequential(nn.Conv1d(4, 4, 1), nn.ConvTranspose1d(4, 4, 1)))
     x, now = floats(2, 4, 6), [0.0]
-
-    def mark():
-        event = SimpleNamespace(at=now[0], device=0, query=lambda: True)
-        event.elapsed_time = lambda later: 1e3 * (later.at - event.at)
-        return event
 
     def one_step():
         rig.ran.clear()
@@ -344,44 +337,32 @@ def test_the_step_decides_whether_we_rest(rig, monkeypatch, slower, by_trial):
             model(x)
         now[0] += 1.05 if bool(rig.ran) == (slower == "ours") else 1
 
-    monkeypatch.setattr(pace, "mark", mark)
-    monkeypatch.setattr(pace, "clock", lambda: now[0])
+    for _ in range(60):
+        one_step()
+        assert len(rig.ran) == 2
     monkeypatch.setattr(modules, "time", SimpleNamespace(perf_counter=lambda: now[0]))
-    if by_trial:
-        times = ours.trial(model, one_step)
-        assert sorted(times) == pytest.approx([1, 1.05])
-        assert (times.pytorch < times.accelerated) == (slower == "ours")
-    for _ in range(0 if by_trial else 55):
-        one_step()
-    for _ in range(9):
-        one_step()
-        assert len(rig.ran) == (0 if slower == "ours" else 2)
+    times = ours.trial(model, one_step)
+    assert sorted(times) == pytest.approx([1, 1.05])
+    assert (times.pytorch < times.accelerated) == (slower == "ours")
+    one_step()
+    assert len(rig.ran) == (0 if slower == "ours" else 2)
     assert ("the host sets its pace" in ours.report(model)) == (slower == "ours")
-
-
-def test_at_rest_a_layer_has_no_hooks_and_a_copy_gets_them_back(rig, monkeypatch):
-    monkeypatch.setattr("cudnn_select.runtime.threads.is_alone", lambda: True)
-    model, _ = accelerated(nn.Sequential(Standardised(4, 4, 1), Standardised(4, 4, 1)))
-    x, pace = floats(2, 4, 6, 6), model._cudnn_select.accelerator.pace
-    for rests, each in ((None, model), (True, model), (None, "copy"), (False, model)):
-        pace.forced, each = rests, copy.deepcopy(model) if each == "copy" else each
-        rig.ran.clear()
-        with torch.no_grad():
-            each(x)
-        assert (len(rig.ran), bool(each[1]._forward_hooks)) == ((0, False) if rests else (2, True))
+    rig.ran.clear()
+    model(x)  # the trial says nothing of steps with gradients
+    assert len(rig.ran) == 2
 
 
 def test_a_checkpoint_survives_a_change_of_side(rig):
     from torch.utils.checkpoint import checkpoint
 
     model, plain = accelerated(nn.Sequential(nn.Conv2d(4, 4, 3), nn.Tanh(), nn.Conv2d(4, 4, 1)))
-    x, pace = floats(2, 4, 6, 6, grad=True), model._cudnn_select.accelerator.pace
+    x, accelerator = floats(2, 4, 6, 6, grad=True), model._cudnn_select.accelerator
     for rests in (False, True):
-        pace.forced = rests
+        accelerator.forced = rests
         rig.ran.clear()
         with torch.autocast(DEVICE, torch.bfloat16):
             y = checkpoint(model, x, use_reentrant=False)
-        pace.forced = not rests
+        accelerator.forced = not rests
         found = torch.autograd.grad(y, [x, *model.parameters()], y.detach().sin())
         assert "forward" in {problem.pass_ for problem in rig.ran}
         assert_all_near((y, *found), step(plain, x, autocast=torch.bfloat16), "bfloat16")

@@ -148,7 +148,7 @@ class Binding:
         """A choice that another thread made, for this one."""
         if not self.problem.n:
             return self.choose()
-        executable = self.tuner.audition(self.problem, self.epilogue).executable(
+        executable = self.tuner.audition(self.pass_, self.problem, self.epilogue).executable(
             registry.parse(choice.name)
         )
         return self._oriented(Ready(choice, executable))

@@ -23,7 +23,7 @@ from .routes import Extra
 #: A real number, or a 0-d float32 or float64 array on the GPU.
 Scalar = Any
 
-_STEP, _LEAST = 16, 2.0**-24
+_STEP, _FURTHEST = 16, 2.0**24
 _NUMBERS, _LARGEST = (float, int), sys.float_info.max
 
 
@@ -58,15 +58,16 @@ def _overflows(dtype: object) -> bool:
 
 
 def fixed_part(alpha: float | None, pass_: str, a: Array) -> float:
-    """What of a small alpha a plan must hold, or a float16 sum would overflow before it is scaled.
+    """What of alpha a plan must hold, or a float16 sum would leave its range before it is scaled.
 
-    It is one of seven powers of two. cuDNN's filter gradients round first whatever we do.
+    It is one of a few powers of 16. A filter gradient's small alpha is a learning rate, which
+    would need new plans as it decays, so the repair step takes the rare sum that overflows.
     """
-    if alpha is None or pass_ == "backward_filter" or abs(alpha) >= 1:
+    if alpha is None or not _overflows(getattr(a, "dtype", "float16")):
         return 1.0
-    if not _overflows(getattr(a, "dtype", "float16")):
-        return 1.0
-    return float(_STEP ** math.floor(math.log2(max(abs(alpha), _LEAST)) / math.log2(_STEP)))
+    least = 1 if pass_ == "backward_filter" else 1 / _FURTHEST
+    size = min(max(abs(alpha), least), _FURTHEST)
+    return float(_STEP ** math.floor(math.log2(size) / math.log2(_STEP)))
 
 
 def at_once(

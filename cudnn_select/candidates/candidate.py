@@ -10,6 +10,7 @@ from ..policy import Policy
 from ..problem import Problem
 from ..program.epilogue import Epilogue
 from ..program.steps import Program
+from ..runtime.capture import CaptureKind
 from ..runtime.hardware import Hardware
 from .rewrites.recipe import Recipe
 
@@ -39,6 +40,7 @@ class Builder:
     hardware: Hardware
     policy: Policy
     plans: PlanStore | None = None
+    capture: CaptureKind | None = None  # of the caller's stream, if it is being captured
     graphs: dict[tuple[Problem, float, float], Graph] = field(default_factory=dict)
     compiled: dict[PlanKey, str] = field(default_factory=dict)  # as JSON, not yet in `plans`
 

@@ -76,4 +76,7 @@ def rewritten(rewrites: Chain, problem: Problem, builder: Builder) -> tuple[floa
     recipe = rewrites[0].apply(problem)
     parts = sum(isinstance(step, Solve) for step in recipe.steps)
     seconds, inner = rewritten(rewrites[1:], recipe.inner, builder)
-    return _copying(recipe, problem, builder) + parts * seconds, inner
+    seconds = _copying(recipe, problem, builder) + parts * seconds
+    if recipe.spreads_nan and builder.policy.strict_nan:  # the repair step reads the result
+        seconds += _LAUNCH + _moving(problem.nbytes(problem.written), builder)
+    return seconds, inner

@@ -44,7 +44,7 @@ def likeliest(p: Problem, builder: Builder) -> Iterator[Candidate]:
         and (p.k == p.c or stencil.seconds(p, builder) < to_beat)
     ):
         tiles, to_beat = stencils + tiles, stencil.seconds(p, builder)
-    if fft.seconds(p, builder) < min(to_beat, 2 * estimate.directly(p, builder)):
+    if builder.policy.takes_transforms and fft.seconds(p, builder) < to_beat:
         yield from (each for each in plain.own if isinstance(each.solver, fft.Fourier))
     if _suits_thin_kernels(p):
         yield from (each for each in plain.own if isinstance(each.solver, Thin))
@@ -70,7 +70,7 @@ def _worthwhile(p: Problem, builder: Builder, to_beat: float) -> list[Family]:
         hopeful = estimate.solving(inner, builder)
         return family.estimate + (0 if inner.wide else estimate.as_ranked(inner, builder) - hopeful)
 
-    key = _roughly(p), builder.hardware, builder.policy.allow_tf32
+    key = _roughly(p), builder.hardware, builder.policy.numerics(p.dtype)
     shortlist = _shortlists.get(key)
     _, *others = families(p, builder, _FOLDS, shortlist)
     ranked = sorted(((likely(f), f) for f in others if f.chain), key=lambda pair: pair[0])[:4]

@@ -10,7 +10,21 @@ from ..errors import CudnnError, UnsupportedError
 from ..problem import OPERANDS, Problem, round_up
 from ..program.epilogue import Epilogue
 from ..program.finish import finish
-from ..program.steps import BIAS, OUT, RESIDUAL, WORKSPACE, A, B, Kernel, Program, Ref, Step
+from ..program.repair import Doubt
+from ..program.steps import (
+    BIAS,
+    OUT,
+    RESIDUAL,
+    SPREADS_NAN,
+    TRANSFORMS,
+    WORKSPACE,
+    A,
+    B,
+    Kernel,
+    Program,
+    Ref,
+    Step,
+)
 from ..program.sums import sum_partials
 from ..runtime.memory import WORKSPACE_ALIGNMENT
 from .candidate import Builder, Candidate, Solver, innermost
@@ -19,17 +33,55 @@ from .cudnn.engine import CudnnEngine, ranked_engines
 from .direct import mma
 from .direct.stencil import Stencil
 from .fft.solver import Fourier
+from .repairing import doubt_of, finished_by_repair, mended, mends_in_place
 from .rewrites.fold import Fold
 from .rewrites.pad import Pad
 from .rewrites.real import Real
 from .rewrites.recipe import Copy, Place, Recipe
+from .rewrites.repair import Repair
 
 
 def lower(candidate: Candidate, p: Problem, epilogue: Epilogue, builder: Builder) -> Program:
     """Raises UnsupportedError or CudnnError if it cannot run, or if the policy bars it."""
+    rewrites = tuple(each for each in candidate.rewrites if not isinstance(each, Repair))
+    is_asked, solver = rewrites != candidate.rewrites, candidate.solver
+    candidate = Candidate(rewrites, solver)
+    program = _lowered(candidate, p.replace(cropped=False) if p.cropped else p, epilogue, builder)
+    doubt = doubt_of(program, p, builder.policy)
+    if is_asked:  # the check has found a flaw, so the candidate is trusted only with the sums
+        doubt |= Doubt.NANS | Doubt.RANGE if p.rescales else Doubt.NANS
+        return _repaired(candidate, p, epilogue, builder, doubt, Doubt.RANGE not in doubt)
+    # A factor that comes with each launch is applied by the last kernel, to rounded sums.
+    if p.variable and p.rescales and (rewrites or not solver.takes_epilogue):
+        doubt |= Doubt.RANGE
+    if not doubt:
+        return program
+    # Where a kernel of its own would apply the epilogue, the repair step may as well.
+    has_own_kernel = not (rewrites or solver.takes_epilogue) and (p.bias or p.activation)
+    if mends_in_place(p, doubt) and not has_own_kernel:
+        return mended(program, p, epilogue, doubt)
+    return _repaired(candidate, p, epilogue, builder, doubt, keeps_alpha=True)
+
+
+def _repaired(
+    candidate: Candidate,
+    p: Problem,
+    epilogue: Epilogue,
+    builder: Builder,
+    doubt: Doubt,
+    keeps_alpha: bool,
+) -> Program:
+    def sums(inner: Problem, built_in: Epilogue) -> Program:
+        return _lowered(candidate, inner, built_in, builder)
+
+    fused = isinstance(candidate.solver, CudnnEngine) and candidate.solver.fused  # it needs a bias
+    return finished_by_repair(sums, p, epilogue, doubt, keeps_alpha=keeps_alpha, keeps_bias=fused)
+
+
+def _lowered(candidate: Candidate, p: Problem, epilogue: Epilogue, builder: Builder) -> Program:
     rewrites, solver = candidate
     if not rewrites and (other := stand_in(solver, p, builder)):
-        return lower(other, p, epilogue, builder)
+        return _lowered(other, p, epilogue, builder)
     if rewrites:
         inner = Candidate(rewrites[1:], solver)
         return _flattened(rewrites[0].apply(p), inner, p, epilogue, builder)
@@ -79,8 +131,6 @@ def stand_in(solver: Solver, p: Problem, builder: Builder) -> Candidate | None:
 def _flattened(
     recipe: Recipe, inner: Candidate, p: Problem, epilogue: Epilogue, builder: Builder
 ) -> Program:
-    if recipe.spreads_nan:
-        builder.policy.require_lax_nan()
     refs: dict[str, Ref] = dict(zip(OPERANDS[p.pass_], (A, B, OUT), strict=True))
     refs["bias"], rest = BIAS, WORKSPACE
     for name, size in recipe.temporaries.items():
@@ -89,7 +139,7 @@ def _flattened(
     def at(place: Place) -> Ref:
         return refs[place.tensor].plus(place.offset)
 
-    main = lower(inner, recipe.inner, epilogue.share(recipe.inner), builder)
+    main = _lowered(inner, recipe.inner, epilogue.share(recipe.inner), builder)
     programs, steps = {recipe.inner: main}, list[Step]()
     leftover = epilogue._replace(alpha=1.0) if recipe.inner.scaled else epilogue
     for step in recipe.steps:
@@ -104,7 +154,7 @@ def _flattened(
             programs[part] = _remainder(inner, part, epilogue.share(part), builder, main)
         a, b, out = (at(step.tensors[role]) for role in OPERANDS[part.pass_])
         steps += programs[part].placed(a, b, out, rest, refs.get("bias'", BIAS))
-    notes = main.notes + ("SPREADS_NAN",) * recipe.spreads_nan
+    notes = tuple(dict.fromkeys((*main.notes, SPREADS_NAN))) if recipe.spreads_nan else main.notes
     return Program(tuple(steps), rest.offset + main.workspace, notes, main.suspect)
 
 
@@ -115,8 +165,10 @@ def _remainder(
     engines = (Candidate((), engine) for engine in ranked_engines(p, builder))
     for candidate in itertools.chain([named], engines):
         with contextlib.suppress(UnsupportedError, CudnnError):
-            program = lower(candidate, p, epilogue, builder)
-            if program.workspace <= main.workspace and program.suspect in (None, main.suspect):
+            program = _lowered(candidate, p, epilogue, builder)
+            is_alike = program.suspect in (None, main.suspect)
+            is_alike &= TRANSFORMS & set(program.notes) <= set(main.notes)
+            if program.workspace <= main.workspace and is_alike:
                 return program
     raise UnsupportedError("nothing runs the rest of the batch in the same workspace")
 

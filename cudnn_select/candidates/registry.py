@@ -12,7 +12,7 @@ from .cudnn import classic, engine
 from .direct import mma, sliding, stencil, tiled
 from .direct.thin import contract, expand, outer
 from .fft import solver as fft
-from .rewrites import flip, fold, pad, real, split, subsample, transpose
+from .rewrites import flip, fold, pad, real, repair, split, subsample, transpose
 
 T = TypeVar("T")
 
@@ -23,12 +23,29 @@ SOLVERS |= {"expand": expand, "contract": contract, "outer": outer, "stencil": s
 #: Modules with `parse(name)` and `propose(problem)`, which yields chains of rewrites.
 REWRITES = {"subsample": subsample, "transpose": transpose, "flip": flip, "pad": pad, "fold": fold}
 
-FUSED = "fused"
+FUSED, REPAIR = "fused", "repair"
+# A search under strict_nan that knew no repair barred these, or lacked the longest stencils.
+_NEED_REPAIR = frozenset({"fold", "depthwise", "sliding", "expand", "outer", "stencil"})
 _MOST_REWRITES = 32
 
 
 def kinds() -> frozenset[str]:
-    return frozenset([*SOLVERS, *REWRITES, FUSED])
+    return frozenset([*SOLVERS, *REWRITES, FUSED, REPAIR])
+
+
+def new_kinds(known: frozenset[str], strict_nan: bool) -> frozenset[str]:
+    """What a search that had only the `known` kinds has yet to time."""
+    missing = kinds() - known
+    if REPAIR not in missing:
+        return missing
+    return missing | _NEED_REPAIR if strict_nan else missing - {REPAIR}
+
+
+def with_repair(candidate: Candidate) -> Candidate | None:
+    """None if it has one already."""
+    if repair.Repair() in candidate.rewrites:
+        return None
+    return Candidate((repair.Repair(), *candidate.rewrites), candidate.solver)
 
 
 def kinds_in(parts: Iterable[Rewrite | Solver]) -> set[str]:
@@ -48,7 +65,7 @@ def parse(name: str) -> Candidate:
     *rewrites, solver = name.split("/")
     if len(rewrites) > _MOST_REWRITES:
         raise ArgumentError(f"a name has at most {_MOST_REWRITES} rewrites, not {len(rewrites)}")
-    rewrite_parsers = [module.parse for module in (split, real, *REWRITES.values())]
+    rewrite_parsers = [module.parse for module in (split, real, repair, *REWRITES.values())]
     solver_parsers = [module.parse for module in (engine, classic, *SOLVERS.values())]
     chain = tuple(_parse_part(part, rewrite_parsers, "a rewrite") for part in rewrites)
     return Candidate(chain, _parse_part(solver, solver_parsers, "an engine, algorithm or kernel"))

@@ -31,7 +31,8 @@ def _row(entry: Entry) -> tuple[str, ...]:
     key, effort = entry.key, entry.ranking.effort
     best, p = next(trial for trial in entry.ranking.trials if not trial.dropped), key.problem
     marks = {"bias": p.bias, "alpha": p.scaled, "beta": p.accumulates, "mirrored": p.mirrored}
-    marks |= {"TF32": key.allow_tf32, "strict NaN": key.strict_nan}
+    marks |= {"TF32": key.allow_tf32, "lax NaN": not key.strict_nan}
+    marks["transforms"] = key.allow_transforms
     search = [
         "brief" if entry.ranking.brief else "exhaustive" if effort.exhaustive else "timed",
         *[f"cut at {effort.seconds:g} s"] * (not effort.finished),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,7 +10,9 @@ from typing import Any
 from ..dtypes import tolerance
 from ..errors import CudnnSelectError, InstallationError
 from ..lowlevel import DeviceProfile
+from ..policy import BARRED_TRANSFORM
 from ..problem import Pass
+from ..program.steps import TRANSFORMS
 from ..tuning.choice import WRONG, Choice, Trial
 from ..tuning.search import timer
 from ..workloads.fields import format_layer
@@ -52,6 +55,7 @@ class Row:
     pass_: Pass
     results: dict[str, Result] = field(default_factory=dict)
     errors: dict[str, str] = field(default_factory=dict)  # by method, or under "layer"
+    barred: Result | None = None  # a transform that would beat the timed choice
 
     @property
     def failed(self) -> bool:
@@ -105,6 +109,7 @@ class Row:
             "speedup": self.speedup,
             "within_noise": self.within_noise,
             "errors": self.errors,
+            "barred": self.barred and {"name": self.barred.choice.name, "time": self.barred.time},
         }
 
 
@@ -148,5 +153,26 @@ def _measure(row: Row, rules: Rules) -> None:
         else:
             how = f"{error:.1e} from float64" if math.isfinite(error) else "not finite"
             row.errors[method] = f"{choice.name} gave a wrong result, {how}"
+    results = dict(row.results)
+    if "timed" in results and _bars_a_transform(results["timed"].choice):
+        options = {"algo": {pass_: rules.algo}, "cache": rules.choices, "allow_transforms": True}
+        conv = make_layer(layer, rules.policy, **options)
+        with contextlib.suppress(CudnnSelectError):
+            (call := exercise.call(conv))()
+            if _is_transform(choice := conv.choice(pass_)):
+                results["barred"], calls["barred"] = Result(choice), call
     for method, runs in timer.compare(calls).items():
-        row.results[method].runs = runs
+        results[method].runs = runs
+    barred = results.get("barred")
+    if barred and (barred.time or 0) < (1 - _LEAST_NOISE) * (row.time("timed") or 0):
+        row.barred = barred
+
+
+def _bars_a_transform(choice: Choice) -> bool:
+    return any(trial.dropped == BARRED_TRANSFORM for trial in choice.ranking)
+
+
+def _is_transform(choice: Choice) -> bool:
+    return any(
+        trial.name == choice.name and TRANSFORMS & set(trial.notes) for trial in choice.ranking
+    )

@@ -17,6 +17,7 @@ from ..problem import Pass
 from ..program.epilogue import Epilogue
 from ..runtime.cuda import missing_gpu
 from ..runtime.hardware import Hardware
+from ..tuning.algo import policy_under
 from ..tuning.choice import Choice, Trial
 from ..workloads.layer import Layer
 from .output import say
@@ -54,7 +55,8 @@ def profile_to_use(path: Path | None) -> DeviceProfile | None:
 
 def ranking(profile: DeviceProfile, layer: Layer, pass_: Pass, policy: Policy) -> Iterator[Trial]:
     """cuDNN's ranking, with each candidate's workspace or the reason that it cannot run."""
-    builder = Builder(profile, Hardware.from_profile(profile), layer.policy(policy))
+    policy = policy_under("heuristic", layer.policy(policy))
+    builder = Builder(profile, Hardware.from_profile(profile), policy)
     p = layer.problem(pass_)
     for candidate in in_cudnn_order(p, builder, split_if_huge(p) if p.written == "w" else ()):
         try:

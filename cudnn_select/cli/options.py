@@ -14,7 +14,7 @@ from typing import Annotated, Any
 import typer
 
 from ..errors import ArgumentError
-from ..policy import Policy, parse_size
+from ..policy import SWITCHES, Policy, parse_size
 from ..problem import Shape
 from ..tuning import algo as algos
 from ..tuning.cache import Cache, cache_for, shared_cache
@@ -121,9 +121,7 @@ class WorkloadFlags:
         if unknown := set(self.layer or ()) - {layer.name for layer in layers}:
             raise ArgumentError(f"the workload has no layer named {min(unknown)!r}")
         layers = [layer for layer in layers if not self.layer or layer.name in self.layer]
-        overrides |= {
-            name: getattr(rules, name) for name in ("allow_tf32", "deterministic", "strict_nan")
-        }
+        overrides |= {name: getattr(rules, name) for name in SWITCHES}
         settled = load.settled(layers, **overrides)
         jobs = [(layer, p) for layer in settled for p in layer.passes if not wanted or p in wanted]
         if not jobs:
@@ -141,7 +139,14 @@ class Rules:
     deterministic: Annotated[
         bool | None, _rule("The same bits on every run.", "--deterministic")
     ] = None
-    strict_nan: Annotated[bool | None, _rule("Never spread an Inf or NaN.", "--strict-nan")] = None
+    strict_nan: Annotated[
+        bool | None,
+        _rule("Keep an Inf or NaN in its window. Default: on.", "--strict-nan/--no-strict-nan"),
+    ] = None
+    allow_transforms: Annotated[
+        bool | None,
+        _rule("Let FFT and Winograd compete.", "--allow-transforms/--no-allow-transforms"),
+    ] = None
     time_budget: Annotated[
         float, _rule("For each layer and pass. Default: 1.", metavar="SECONDS")
     ] = 1.0

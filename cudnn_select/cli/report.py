@@ -26,17 +26,25 @@ def _wrong(row: Row, method: str) -> str | None:
     return wrong and f"WRONG: cuDNN's first choice, {wrong['name']}: {wrong['reason']}"
 
 
+def _barred(row: Row) -> str | None:
+    if not (row.barred and row.barred.time):
+        return None
+    gain = (row.time("timed") or 0) / row.barred.time
+    return f"--allow-transforms would be {gain:.2f}x as fast, with {row.barred.choice.name}"
+
+
 def as_csv(rows: Sequence[Row]) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     columns = [f"{method}_{figure}" for method in METHODS for figure in _FIGURES]
-    writer.writerow(["name", "pass", "count", *columns, "speedup", "within_noise", "errors"])
+    columns += "speedup", "within_noise", "errors", "barred"
+    writer.writerow(["name", "pass", "count", *columns])
     for row in rows:
         figures = [(row.figures(m) or {}).get(figure) for m in METHODS for figure in _FIGURES]
         remarks = [*row.errors.items(), *((m, _wrong(row, m)) for m in METHODS)]
         errors = "; ".join(f"{method}: {remark}" for method, remark in remarks if remark)
         head = spreadsheet_text(row.layer.name), row.pass_, row.layer.count
-        writer.writerow([*head, *figures, row.speedup, row.within_noise, errors])
+        writer.writerow([*head, *figures, row.speedup, row.within_noise, errors, _barred(row)])
     return text.getvalue().rstrip("\n")
 
 
@@ -76,6 +84,8 @@ def as_table(rows: Sequence[Row]) -> str:
                     outcomes.append((*[""] * 6, wrong))
             elif method in row.errors:
                 outcomes.append((label, *[""] * 5, f"cannot run: {row.errors[method]}"))
+        if barred := _barred(row):
+            outcomes.append((*[""] * 6, barred))
         labels = [_name(row), f"  {row.pass_}", *[""] * len(outcomes)]
         outcomes += [("",) * 7] * (2 - len(outcomes))
         lines += [(label, *outcome) for label, outcome in zip(labels, outcomes, strict=False)]  # type: ignore[misc]
@@ -134,6 +144,8 @@ def verdict(rows: Sequence[Row]) -> str:
         parts += [f"Largest gains:\n{_gains(faster)}"] if faster else []
         parts += [f"Within noise: {_listed(level)}."] if level else []
         parts += [f"Slower on the device: {_listed(slower)}."] if slower else []
+    if barred := [row for row in rows if row.barred]:
+        parts.append(f"A transform would be faster, under --allow-transforms: {_listed(barred)}.")
     if failed := [row for row in rows if row.failed]:
         parts.append(f"Could not run: {_listed(failed)}.")
     return "\n".join(parts)

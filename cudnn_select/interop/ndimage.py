@@ -1,7 +1,7 @@
 """The linear filters of ``scipy.ndimage``, on CuPy arrays, run the fastest way that we find.
 
 Each takes SciPy's arguments, and then the layers' policy arguments as keywords. `algo` defaults to
-"adaptive" and `strict_nan` to True.
+"adaptive".
 """
 
 from __future__ import annotations
@@ -14,8 +14,10 @@ import numpy as np
 
 from ..errors import ArgumentError, ArgumentTypeError
 from ..geometry import one_of
-from ..runtime.arrays import Array, overlaps
-from ..runtime.cuda import cupy
+from ..runtime.arrays import Array, constant, overlaps
+from ..runtime.capture import keep_if_capturing
+from ..runtime.context import current_context
+from ..runtime.foreign import Loan, is_gpu_array
 from .filtering.calls import Run, axes_of, cupyx, integer, number, on_gpu, planned
 from .filtering.filter import Filter, tuner_for
 from .filtering.job import FLOATING, WHOLE, Job
@@ -63,7 +65,7 @@ def _plan(
     line: bool,
     policy: dict[str, Any],
 ) -> Run | None:
-    tuner, axes = tuner_for(policy, strict_nan=True), axes_of(axes, x.ndim)
+    tuner, axes = tuner_for(policy), axes_of(axes, x.ndim)
     border, fill = _BORDERS[one_of(mode, "mode", tuple(_BORDERS))], number(cval, "cval")
     if w.ndim != len(axes) or not w.size:
         raise ArgumentError(f"weights have shape {w.shape}, but must fill {len(axes)} axes")
@@ -124,15 +126,24 @@ def _filter(
     axes: Any,
     policy: dict[str, Any],
 ) -> Array:
-    x, w, line = on_gpu(x, "input"), on_gpu(w, "weights", small=True), name.endswith("1d")
-    out = output if isinstance(output, cupy().ndarray) else None
-    if out is not None and out.shape != x.shape:
-        raise ArgumentError(f"output has shape {out.shape}, but the input has {x.shape}")
-    arguments = mode, cval, origin, axes, name.startswith("convolve"), line, policy
-    if run := planned(_plan, x, w, output if out is None else out.dtype, *arguments):
-        return run(x, w, out)
-    where = {"axis": axes} if line else {} if axes is None else {"axes": axes}
-    return cupyx("ndimage", name)(x, w, output=output, mode=mode, cval=cval, origin=origin, **where)
+    with Loan() as loan:
+        x, w = on_gpu(loan, x, "input"), on_gpu(loan, w, "weights", small=True)
+        out, line = _array_for_result(loan, output), name.endswith("1d")
+        if out is not None and out.shape != x.shape:
+            raise ArgumentError(f"output has shape {out.shape}, but the input has {x.shape}")
+        arguments = mode, cval, origin, axes, name.startswith("convolve"), line, policy
+        if run := planned(_plan, x, w, output if out is None else out.dtype, *arguments):
+            return run(x, w, out)
+        rest = {"axis": axes} if line else {} if axes is None else {"axes": axes}
+        rest |= {"output": output if out is None else out, "mode": mode, "cval": cval}
+        return cupyx("ndimage", name)(x, w, origin=origin, **rest)
+
+
+def _array_for_result(loan: Loan, output: Any) -> Array | None:
+    """None if `output` is a dtype, or is left out."""
+    if output is None or isinstance(output, type) or not is_gpu_array(output):
+        return None
+    return loan.view(output, "output", written=True)
 
 
 def correlate(
@@ -208,7 +219,7 @@ def _gaussian(sigma: float, order: int, radius: int, device: int) -> Array:
     )
     for _ in range(order):
         factor = factor.deriv() + factor * slope
-    return cupy().asarray(factor(places) * (bell / bell.sum()))
+    return constant(factor(places) * (bell / bell.sum()))
 
 
 def gaussian_filter(
@@ -225,8 +236,24 @@ def gaussian_filter(
     **policy: Any,
 ) -> Array:
     """``scipy.ndimage.gaussian_filter``: one pass for each axis."""
-    result = x = on_gpu(input, "input")
-    axes, passes = axes_of(axes, x.ndim), []
+    with Loan() as loan:
+        x, out = on_gpu(loan, input, "input"), _array_for_result(loan, output)
+        passes = _gaussian_passes(axes_of(axes, x.ndim), sigma, order, mode, truncate, radius)
+        keep_if_capturing(passes)
+        dtype, result = output if out is None else out.dtype, x
+        for left, (weights, axis, border) in zip(range(len(passes), 0, -1), passes, strict=True):
+            into = dtype if left > 1 or out is None else out
+            if axis is None:
+                return correlate(x, weights.reshape((1,) * x.ndim), into, **policy)
+            result = convolve1d(result, weights, axis, into, border, cval, **policy)
+        return result
+
+
+def _gaussian_passes(
+    axes: list[int], sigma: Any, order: Any, mode: Any, truncate: float, radius: Any
+) -> list[tuple[Array, Any, Any]]:
+    """The weights, the axis and the border of each. With none, one without an axis copies."""
+    device, passes = current_context().device, []
     given = {"sigma": sigma, "order": order, "mode": mode, "radius": radius}
     columns = [_each(value, len(axes), name) for name, value in given.items()]
     for axis, width, derivative, border, reach in zip(axes, *columns, strict=True):
@@ -234,12 +261,5 @@ def gaussian_filter(
             reach = int(truncate * width + 0.5) if reach is None else integer(reach, "radius")
             if min(reach, integer(derivative, "order")) < 0:
                 raise ArgumentError(f"order {derivative} and radius {reach} must not be negative")
-            passes.append((_gaussian(width, derivative, reach, x.data.device_id), axis, border))
-    passes = passes or [(_gaussian(1.0, 0, 0, x.data.device_id), None, "reflect")]
-    dtype = output.dtype if isinstance(output, cupy().ndarray) else output
-    for left, (weights, axis, border) in zip(range(len(passes), 0, -1), passes, strict=True):
-        into = dtype if left > 1 else output
-        if axis is None:
-            return correlate(x, weights.reshape((1,) * x.ndim), into, **policy)
-        result = convolve1d(result, weights, axis, into, border, cval, **policy)
-    return result
+            passes.append((_gaussian(width, derivative, reach, device), axis, border))
+    return passes or [(_gaussian(1.0, 0, 0, device), None, "reflect")]

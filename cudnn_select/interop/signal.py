@@ -1,7 +1,7 @@
 """The convolutions of ``scipy.signal``, on CuPy arrays, run the fastest way that we find.
 
 Each takes SciPy's arguments, and then the layers' policy arguments as keywords. `algo` defaults to
-"adaptive". The six differ in their results as SciPy's do, and not in how they get them.
+"adaptive". An FFT competes only where SciPy might take one.
 """
 
 from __future__ import annotations
@@ -13,6 +13,8 @@ import numpy as np
 from ..errors import ArgumentError
 from ..geometry import one_of
 from ..runtime.arrays import Array
+from ..runtime.foreign import Loan
+from ..tuning.modes import Tuner
 from .filtering.calls import Run, axes_of, cupyx, number, on_gpu, planned
 from .filtering.filter import Filter, tuner_for
 from .filtering.job import FLOATING, WHOLE, Job
@@ -37,12 +39,23 @@ def _result_dtype(name: str, a: Array, b: Array) -> str | None:
     return result if result in FLOATING or (result in WHOLE and sums_fit) else None
 
 
+def _tuner(name: str, is_direct: bool, policy: dict[str, Any]) -> Tuner:
+    """Transforms compete where SciPy may take one, unless the caller asks for direct sums."""
+    asks_for_sums = policy.get("strict_nan") or not policy.get("allow_transforms", True)
+    return tuner_for(
+        policy,
+        allow_transforms=not (is_direct or asks_for_sums),
+        strict_nan=bool(name not in _TRANSFORMING or asks_for_sums),
+    )
+
+
 def _plan(
     a: Array, b: Array, name: str, mode: Any, more: dict[str, Any], policy: dict[str, Any]
 ) -> Run | None:
     one_of(mode, "mode", _MODES)
     method = one_of(more.get("method", "auto"), "method", ("auto", "direct", "fft"))
-    tuner, planar = tuner_for(policy, strict_nan=method == "direct"), name.endswith("2d")
+    planar = name.endswith("2d")
+    tuner = _tuner(name, planar or method == "direct", policy)
     border = _BORDERS[one_of(more.get("boundary", "fill"), "boundary", tuple(_BORDERS))]
     fill, correlates = number(more.get("fillvalue", 0), "fillvalue"), name.startswith("correlate")
     if a.ndim != b.ndim or (planar and a.ndim != 2):
@@ -58,7 +71,8 @@ def _plan(
         result = np.result_type(a.dtype, b.dtype).name  # SciPy only multiplies them
         if result not in FLOATING:
             return None
-    if name in _TRANSFORMING and mode != "same":  # they broadcast where either has one cell
+    # They broadcast where either has one cell, and a full convolution is the same thing.
+    if (name in _TRANSFORMING and mode != "same") or (name, mode) == ("convolve", "full"):
         axes = [axis for axis in axes if 1 not in (a.shape[axis], b.shape[axis])]
     elif mode == "same":  # of a kernel for each of several results, only the middle one's is kept
         axes += [axis for axis in range(a.ndim) if axis not in axes and a.shape[axis] == 1]
@@ -99,25 +113,26 @@ def _plan(
 def _convolve(
     name: str, in1: Any, in2: Any, mode: str, policy: dict[str, Any], **more: Any
 ) -> Array:
-    a, b = on_gpu(in1, "in1"), on_gpu(in2, "in2", small=True)
-    if run := planned(_plan, a, b, name, mode, more, policy):
-        return run(a, b, None)
-    if more.get("axes") is not None:  # cupyx takes no list
-        more["axes"] = tuple(axes_of(more["axes"], a.ndim))
-    return cupyx("signal", name)(a, b, mode=mode, **more)
+    with Loan() as loan:
+        a, b = on_gpu(loan, in1, "in1"), on_gpu(loan, in2, "in2", small=True)
+        if run := planned(_plan, a, b, name, mode, more, policy):
+            return run(a, b, None)
+        if more.get("axes") is not None:  # cupyx takes no list
+            more["axes"] = tuple(axes_of(more["axes"], a.ndim))
+        return cupyx("signal", name)(a, b, mode=mode, **more)
 
 
 def convolve(
     in1: Array, in2: Array, mode: str = "full", method: str = "auto", **policy: Any
 ) -> Array:
-    """``scipy.signal.convolve``. The "direct" method keeps a NaN local; the others are alike."""
+    """``scipy.signal.convolve``. Every method keeps a NaN local, and "direct" takes no FFT."""
     return _convolve("convolve", in1, in2, mode, policy, method=method)
 
 
 def correlate(
     in1: Array, in2: Array, mode: str = "full", method: str = "auto", **policy: Any
 ) -> Array:
-    """``scipy.signal.correlate``. The "direct" method keeps a NaN local; the others are alike."""
+    """``scipy.signal.correlate``. Every method keeps a NaN local, and "direct" takes no FFT."""
     return _convolve("correlate", in1, in2, mode, policy, method=method)
 
 

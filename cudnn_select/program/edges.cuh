@@ -13,8 +13,10 @@ template <> struct Stored<5> { typedef int Type; };
 template <> struct Stored<6> { typedef float Type; };
 template <> struct Stored<7> { typedef double Type; };
 
-template <int KIND> __device__ inline Real read_as(const T *array, int at) {
+template <int KIND, typename Index> __device__ inline Real read_as(const T *array, Index at) {
     if constexpr (KIND == 0) return widen(array[at]);
+    else if constexpr (KIND == 8) return half_to_float<false>(((const unsigned short *)array)[at]);
+    else if constexpr (KIND == 9) return __uint_as_float(((const unsigned short *)array)[at] << 16);
     else return Real(((const typename Stored<KIND>::Type *)array)[at]);
 }
 
@@ -32,7 +34,7 @@ struct alignas(PARTS * sizeof(Real)) Value {
 };
 
 // An array of another type is real.
-template <int KIND> __device__ inline Value read_value(const T *array, int at) {
+template <int KIND, typename Index> __device__ inline Value read_value(const T *array, Index at) {
     if constexpr (COMPLEX && KIND == 0) return ((const Value *)array)[at];
     else return {{read_as<KIND>(array, at)}};
 }
@@ -70,3 +72,7 @@ __device__ inline void add_product(Value &sum, const Value &a, const Value &b) {
 }
 
 constexpr double NEGLIGIBLE = 0x1p-52;  // a weight that ndimage takes for zero
+
+__device__ inline bool is_negligible(const Value &weight) {
+    return SPARSE && fabs(weight.at[0]) <= NEGLIGIBLE && fabs(weight.at[COMPLEX]) <= NEGLIGIBLE;
+}

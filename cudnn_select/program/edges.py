@@ -9,7 +9,8 @@ from .epilogue import Epilogue
 
 # edges.cuh numbers both in this order.
 BORDERS = "zeros", "constant", "nearest", "wrap", "reflect", "mirror"
-STORED = "", "uint8", "int8", "uint16", "int16", "int32", "float32", "float64"
+STORED: tuple[str, ...] = "", "uint8", "int8", "uint16", "int16", "int32", "float32", "float64"
+STORED += "float16", "bfloat16"
 
 
 class Edges(NamedTuple):

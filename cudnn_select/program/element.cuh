@@ -104,9 +104,10 @@ struct Operands {
     const T *in, *other;
     T *out;
     const T *bias;
+    const T *sums;  // laid out as `out`, which it may be; only the repair step reads it
     double alpha, bias_scale, beta, slope;
-    int activate;       // the check turns the activation off, to see what it would hide
-    const T *residual;  // laid out as `out`, which it may be
+    int activate, mend;  // the check turns the activation and the repair off, to see what they hide
+    const T *residual;   // laid out as `out`, which it may be
     unsigned long long alpha_at, beta_at;  // 0; the address of a float; or of a double, plus 1
 };
 
@@ -167,10 +168,11 @@ struct Blend {
     __device__ bool reads() const { return RESIDUAL || beta != 0; }
     __device__ bool needed() const { return ACTIVATION || reads() || alpha != 1 || o.bias; }
 
-    __device__ Real shift(int channel) const {
-        if (!o.bias) return 0;
-        return bias_scale * (WIDE_BIAS ? ((const Real *)o.bias)[channel] : widen(o.bias[channel]));
+    __device__ Real bias(int channel) const {
+        return WIDE_BIAS ? ((const Real *)o.bias)[channel] : widen(o.bias[channel]);
     }
+
+    __device__ Real shift(int channel) const { return o.bias ? bias_scale * bias(channel) : 0; }
 
     __device__ Real mix(Real value, Real added) const {
         const Real sum = alpha * value + added;

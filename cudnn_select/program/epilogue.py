@@ -35,7 +35,7 @@ class Epilogue(NamedTuple):
     @classmethod
     def trial(cls, p: Problem) -> Epilogue:
         """What stands for the caller's while candidates are compared."""
-        return cls(1.5, 0.5, slope=0.25).share(p)
+        return cls(0.75, 0.5, slope=0.25).share(p)
 
     def share(self, p: Problem) -> Epilogue:
         """The part of this that a problem says that it has."""

@@ -19,7 +19,7 @@ from ..runtime.memory import Block
 from .epilogue import PLAIN, Epilogue
 from .kernels import KernelCall, text_of
 from .replay import Nodes, Replays
-from .steps import OUT, A, B, Blas, Classic, Cudnn, Fft, Kernel, Program, Step
+from .steps import OUT, A, B, Blas, Classic, Cudnn, Fft, Kernel, Mend, Program, Step
 
 #: Of the two inputs, the output, the bias (0 for none) and the workspace. For an epilogue that has
 #: a residual or is variable, also of the residual and of the factors of alpha and beta. A variable
@@ -30,15 +30,16 @@ _Launcher = Callable[[int, Addresses], None]
 _MOST_REPLAYED = 256  # steps
 _NUMBERS = 8  # their place among the addresses
 # These follow `Operands` in element.cuh.
-_OPERANDS, _POINTERS = struct.Struct("4Q4dq3Q"), struct.Struct("4Q")
+_OPERANDS, _POINTERS = struct.Struct("5Q4d2i3Q"), struct.Struct("5Q")
 _rescale, _SCALARS_AT = struct.Struct("3d").pack_into, _POINTERS.size
 
 
 def _kernel(step: Kernel, context: Context) -> _Launcher:
     call, epilogue = step.call, step.epilogue
     function = compiler.load(text_of(step.source), call.name, call.shared, context.device)
-    scalars = epilogue.alpha, epilogue.bias or 0, epilogue.beta, epilogue.slope, step.activate
-    block = array("B", _OPERANDS.pack(0, 0, 0, 0, *scalars, 0, 0, 0))
+    scalars = epilogue.alpha, epilogue.bias or 0, epilogue.beta, epilogue.slope
+    activate, mend = step.activate, step.mend
+    block = array("B", _OPERANDS.pack(0, 0, 0, 0, 0, *scalars, activate, mend, 0, 0, 0))
     fields = array("B", call.packed())
     table = array("Q", (block.buffer_info()[0], fields.buffer_info()[0]))
     held = table.buffer_info()[0], table, fields
@@ -46,19 +47,21 @@ def _kernel(step: Kernel, context: Context) -> _Launcher:
     x, y, z = (*call.grid, 1, 1)[:3]
     threads, shared, biased = call.threads, call.shared, epilogue.bias is not None
     i, di, j, dj, k, dk, m, dm = map(int, (*step.a, *step.b, *step.out, *step.bias))
+    n, dn = map(int, step.sums)
 
     def launch(stream: int, at: Addresses) -> None:
-        write(block, 0, at[i] + di, at[j] + dj, at[k] + dk, at[m] + dm if biased else 0)
+        write(block, 0, at[i] + di, at[j] + dj, at[k] + dk, at[m] + dm if biased else 0, at[n] + dn)
         launch_kernel(function, x, y, z, threads, 1, 1, shared, stream, held[0], 0)
 
-    alpha, shift, beta, slope, activate = scalars
+    alpha, shift, beta, slope = scalars
     variable, write_all = epilogue.variable, _OPERANDS.pack_into
 
     def launch_with_more(stream: int, at: Addresses) -> None:
         first, second = (variable and at[_NUMBERS:]) or (1, 1)
         write_all(
-            block, 0, at[i] + di, at[j] + dj, at[k] + dk, at[m] + dm if biased else 0,
-            alpha * first, shift * first, beta * second, slope, activate, at[5] + dk, at[6], at[7],
+            block, 0, at[i] + di, at[j] + dj, at[k] + dk, at[m] + dm if biased else 0, at[n] + dn,
+            alpha * first, shift * first, beta * second, slope, activate, mend,
+            at[5] + dk, at[6], at[7],
         )  # fmt: skip
         launch_kernel(function, x, y, z, threads, 1, 1, shared, stream, held[0], 0)
 
@@ -121,6 +124,7 @@ def _fft(step: Fft, context: Context) -> _Launcher:
 
 _BINDERS: dict[type[Step], Callable[[Any, Context], _Launcher]] = {
     Kernel: _kernel,
+    Mend: _kernel,
     Cudnn: _cudnn,
     Classic: _classic,
     Blas: _blas,
@@ -163,15 +167,19 @@ class Executable:
             return lambda stream, at: launcher(stream, (at[0], block.ptr, *at[2:]))
 
         other = Executable(self.program, self.context, replay=True)
-        other._launchers = list(map(redirected, other._launchers))
+        other._launchers = [
+            launcher if isinstance(step, Mend) else redirected(launcher)
+            for step, launcher in zip(self.program.steps, other._launchers, strict=True)
+        ]
         return other
 
-    def linear(self) -> Executable:
-        """The same, but for the activation in our own kernels."""
-        steps = [
-            replace(s, activate=False) if isinstance(s, Kernel) else s for s in self.program.steps
-        ]
-        return Executable(replace(self.program, steps=tuple(steps)), self.context)
+    def linear(self, *, mend: bool) -> Executable:
+        """The same, but for the activation in our own kernels, and maybe for the repair."""
+        steps = tuple(
+            replace(step, activate=False, mend=mend) if isinstance(step, Kernel) else step
+            for step in self.program.steps
+        )
+        return Executable(replace(self.program, steps=steps), self.context)
 
     def launch(self, stream: int, at: Addresses) -> None:
         """Queue each step. This is the only way into a stream that is being captured."""

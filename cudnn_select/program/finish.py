@@ -18,14 +18,20 @@ def around_channels(shape: Shape, channels_last: bool) -> tuple[int, int, int]:
     return (n * prod(space), channels, 1) if channels_last else (n, channels, prod(space))
 
 
+def channel_fields(p: Problem) -> tuple[object, ...]:
+    """The `Channels` of channels.cuh, for the problem's result."""
+    count = p.elements(p.written)
+    _, channels, inner = around_channels(p.shape(p.written), p.channels_last)
+    small = count < INDEX_LIMIT
+    return Wide(count), Wide(inner), divisor(channels), divisor(inner if small else 1), int(small)
+
+
 def finish(p: Problem) -> KernelCall:
     """Passes a tensor like the problem's result through its step's epilogue."""
     dtype, count = p.dtype_of(p.written), p.elements(p.written)
-    _, channels, inner = around_channels(p.shape(p.written), p.channels_last)
-    vector, small = widest_vector(DTYPES[dtype].itemsize, p.alignment, count), count < INDEX_LIMIT
-    fields = Wide(count), Wide(inner), divisor(channels), divisor(inner if small else 1), int(small)
+    vector = widest_vector(DTYPES[dtype].itemsize, p.alignment, count)
     grid = (ceil_div(count, vector * THREADS),)
-    return KernelCall(_source(dtype, vector), "finish", grid, fields)
+    return KernelCall(_source(dtype, vector), "finish", grid, channel_fields(p))
 
 
 def repeat(count: int, period: int, itemsize: int) -> KernelCall:

@@ -1,11 +1,12 @@
 """A launch of one of our own CUDA kernels, as data.
 
-Each takes the same two arguments: `Operands`, declared in element.cuh, and a struct of integers.
+Each takes the same two arguments: `Operands`, declared in element.cuh, and a struct of numbers.
 """
 
 from __future__ import annotations
 
 import functools
+import hashlib
 import re
 import struct
 from collections.abc import Iterable, Iterator
@@ -22,6 +23,9 @@ INDEX_LIMIT = 2**31 - 2**20
 
 class Wide(int):
     """A field that is a ``long long``."""
+
+
+_CODES: dict[type, str] = {Wide: "q", float: "d"}
 
 
 def divisor(value: int) -> tuple[int, int, int]:
@@ -64,20 +68,28 @@ def text_of(source: Source) -> str:
     """One whole text, so that the cache of compiled kernels sees a change in any header."""
     defines = {source.dtype.upper(): 1, "THREADS": THREADS, **dict(source.macros)}
     head = "".join(f"#define {name} {value}\n" for name, value in defines.items())
-    return head + _with_includes(source.path)
+    return head + _with_includes(source.path, set())
 
 
-def _with_includes(path: Path) -> str:
+@functools.cache
+def digest_of(source: Source) -> str:
+    return hashlib.sha256(text_of(source).encode()).hexdigest()
+
+
+def _with_includes(path: Path, seen: set[str]) -> str:
     def included(match: re.Match[str]) -> str:
+        if match[1] in seen:
+            return ""
+        seen.add(match[1])
         beside = path.with_name(match[1])
-        return _with_includes(beside if beside.exists() else HEADERS / match[1])
+        return _with_includes(beside if beside.exists() else HEADERS / match[1], seen)
 
     return re.sub(r'(?m)^#include "(.+)"$', included, path.read_text())
 
 
-def _flatten(fields: Iterable[Any]) -> Iterator[int]:
+def _flatten(fields: Iterable[Any]) -> Iterator[int | float]:
     for each in fields:
-        if isinstance(each, int):
+        if isinstance(each, int | float):
             yield each
         else:
             yield from _flatten(each)
@@ -96,6 +108,6 @@ class KernelCall(NamedTuple):
     def packed(self) -> bytes:
         """The fields in C's layout."""
         values = list(_flatten(self.fields))
-        layout = "".join("q" if isinstance(value, Wide) else "I" for value in values) + "0q"
-        words = [value if isinstance(value, Wide) else value & 0xFFFFFFFF for value in values]
-        return struct.pack(layout, *words)
+        codes = [_CODES.get(type(value), "I") for value in values]
+        words = [value if type(value) in _CODES else int(value) & 0xFFFFFFFF for value in values]
+        return struct.pack("".join(codes) + "0q", *words)

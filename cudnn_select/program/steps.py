@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from functools import cached_property
 from typing import NamedTuple
 
 from ..lowlevel import Convolution, Plan
@@ -12,7 +14,14 @@ from ..lowlevel.cublas import Product
 from ..lowlevel.cufft import Transform
 from ..problem import ALIGNMENT, Pass, round_up
 from .epilogue import PLAIN, Epilogue
-from .kernels import KernelCall, Source
+from .kernels import KernelCall, Source, digest_of
+
+#: The note of a program that multiplies inputs by zeros of its own, which spreads a NaN.
+SPREADS_NAN = "SPREADS_NAN"
+#: The notes of programs that go through a transform.
+TRANSFORMS = frozenset({"FFT", "WINOGRAD"})
+#: The note of a program that ends with a repair step.
+REPAIRED = "REPAIRED"
 
 
 class Buffer(IntEnum):
@@ -47,18 +56,34 @@ class Step:
     out: Ref = OUT
     bias: Ref = BIAS
     workspace: Ref = WORKSPACE
+    sums: Ref = OUT  # what an earlier step made of `a` and `b`, for a step that mends it
     epilogue: Epilogue = PLAIN
+
+    @property
+    def identity(self) -> object:
+        """What it launches, as values with a stable repr."""
+        return type(self).__name__
 
 
 @dataclass(frozen=True)
 class Kernel(Step):
     call: KernelCall
     activate: bool = True
+    mend: bool = True
 
     @property
     def source(self) -> Source:
         source = self.call.source
         return source._replace(macros=source.macros + self.epilogue.macros)
+
+    @property
+    def identity(self) -> object:
+        return digest_of(self.source), *self.call[1:]
+
+
+@dataclass(frozen=True)
+class Mend(Kernel):
+    """The repair step. It reads the weights themselves, even where others read their spectrum."""
 
 
 @dataclass(frozen=True)
@@ -66,8 +91,13 @@ class Cudnn(Step):
     """A plan of the graph interface, which has the epilogue built in."""
 
     pass_: Pass
+    engine: str
     plan: Plan
     bias_bytes: int = 0
+
+    @property
+    def identity(self) -> object:
+        return self.engine
 
     @property
     def spare(self) -> int:
@@ -113,6 +143,7 @@ class Flaw(NamedTuple):
     reason: str
     wrong: bool = True  # else they are only less precise than we promise
     error: float = 1.0
+    repairable: bool = False  # a repair step after it would mend them
 
 
 @dataclass(frozen=True)
@@ -132,11 +163,17 @@ class Program:
         places = a, b, out, bias, workspace, RESIDUAL.plus(out.offset * (out.buffer == Buffer.OUT))
 
         def moved(step: Step) -> Step:
-            refs = step.a, step.b, step.out, step.bias, step.workspace
-            a, b, out, bias, workspace = (places[ref.buffer].plus(ref.offset) for ref in refs)
-            return replace(step, a=a, b=b, out=out, bias=bias, workspace=workspace)
+            refs = step.a, step.b, step.out, step.bias, step.workspace, step.sums
+            a, b, out, bias, room, sums = (places[ref.buffer].plus(ref.offset) for ref in refs)
+            return replace(step, a=a, b=b, out=out, bias=bias, workspace=room, sums=sums)
 
         return tuple(map(moved, self.steps))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for programs that launch the same code on the same places, whatever the scalars."""
+        stated = [(step.identity, step.a, step.b, step.out, step.sums) for step in self.steps]
+        return hashlib.sha256(repr((stated, self.workspace)).encode()).hexdigest()
 
     @property
     def sources(self) -> set[Source]:

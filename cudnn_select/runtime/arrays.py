@@ -9,9 +9,12 @@ from typing import Any
 import numpy as np
 
 from ..errors import InstallationError
+from ..lowlevel.driver import relaxed_capture
 from ..problem import ALIGNMENT, Shape, dense_strides
+from . import streams
+from .context import current_context
 from .cuda import cupy
-from .memory import allocate
+from .memory import allocate, allocate_to_keep
 
 #: A CuPy array; as an argument, also any GPU array with DLPack or ``__cuda_array_interface__``.
 Array = Any
@@ -73,6 +76,15 @@ class Form:
         copy = self.empty(f"a dense copy of {name}")
         copy[...] = array
         return copy
+
+
+def constant(values: np.ndarray[Any, Any]) -> Array:
+    """A small array to keep, on the current device. Any stream may read it, a captured one too."""
+    with relaxed_capture(), current_context().private_stream:
+        block = allocate_to_keep(values.nbytes, "weights")
+        streams.upload(block.ptr, values)
+        streams.synchronize()
+    return cupy().ndarray(values.shape, values.dtype, block)
 
 
 def _host_twin(array: Array) -> np.ndarray[Any, Any]:

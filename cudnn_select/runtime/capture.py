@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import threading
 import time
+from typing import Literal
 
 from ..lowlevel.driver import GraphWatch, capture_of, relaxed_capture
 from .cuda import cupy
 from .memory import Block, allocate
+
+#: Any use of the default stream spoils the capture of a blocking stream.
+CaptureKind = Literal["blocking", "non-blocking"]
 
 
 class Capture:
@@ -41,6 +45,12 @@ def is_capturing(stream: int) -> bool:
     return stream > 1 and bool(cupy().cuda.runtime.streamIsCapturing(stream))
 
 
+def capture_kind(stream: int) -> CaptureKind | None:
+    if not is_capturing(stream):
+        return None
+    return "non-blocking" if cupy().cuda.runtime.streamGetFlags(stream) & 1 else "blocking"
+
+
 def current_capture(stream: int) -> Capture:
     global _watcher
     number, graph = capture_of(stream)
@@ -51,6 +61,12 @@ def current_capture(stream: int) -> Capture:
             _watcher = threading.Thread(target=_watch, name="cudnn_select graphs", daemon=True)
             _watcher.start()
         return _captures[number]
+
+
+def keep_if_capturing(held: object) -> None:
+    """For what the current stream is about to read, and no caller owns."""
+    if is_capturing(stream := cupy().cuda.get_current_stream().ptr):
+        current_capture(stream).kept.append(held)
 
 
 def own_threads() -> set[int | None]:

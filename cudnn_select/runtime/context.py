@@ -20,7 +20,7 @@ from ..lowlevel.installation import dropped_gpu
 from . import once
 from .cuda import cupy
 from .hardware import hardware_of
-from .memory import Block, allocate
+from .memory import Block, allocate, allocate_to_keep
 
 # Most plans want a few hundred bytes. Keeping that block spares each call a trip to the pool.
 _KEPT_WORKSPACE = 2**20
@@ -64,10 +64,10 @@ class Context:
         owner, kept_size, block = self._kept
         if owner is stream and size <= kept_size:
             return block
-        block = allocate(size, "workspace")
-        if size <= _KEPT_WORKSPACE:
-            self._kept = stream, size, block
-        return block
+        if size > _KEPT_WORKSPACE:
+            return allocate(size, "workspace")
+        self._kept = stream, size, allocate_to_keep(size, "workspace")
+        return self._kept[2]
 
     def drop_workspace(self) -> None:
         self._kept = None, 0, None

@@ -60,10 +60,17 @@ def require_gpu_array(value: Any, name: str) -> None:
         raise ArgumentTypeError(f"{name} is a {kind}, not an array on the GPU; {fix}")
 
 
+def resolved(value: Any) -> Any:
+    """The array, or a copy of it whose memory holds its values."""
+    return value.resolve_conj().resolve_neg() if _is_torch(value) else value
+
+
 def require_as_stored(value: Any, name: str, written: bool) -> None:
     """Raises unless the array's memory holds its values, and may be written if need be."""
     if _is_torch(value) and value.is_neg():
         raise ArgumentError(f"{name} is a lazily negated view; pass {name}.resolve_neg()")
+    if _is_torch(value) and value.is_conj():
+        raise ArgumentError(f"{name} is a lazily conjugated view; pass {name}.resolve_conj()")
     if written and _is_read_only(value):
         raise ArgumentError(f"{name} is read-only; pass an array that may be written")
 
@@ -109,8 +116,7 @@ class Loan:
         require_gpu_array(value, name)
         if isinstance(value, cupy().ndarray):
             return value
-        if _is_torch(value) and not written:
-            value = value.resolve_neg()
+        value = value if written else resolved(value)
         require_as_stored(value, name, written)
         view = _as_cupy(value, name)
         self._lent.append((value, written))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from ..errors import OutOfMemoryError
@@ -18,6 +19,7 @@ _HEADROOM = 2**26
 def release_spare() -> None:
     """Give the pool's unused blocks back to the driver."""
     cupy().get_default_memory_pool().free_all_blocks()
+    _own_pool().free_all_blocks()
 
 
 def allocate(size: int, purpose: str) -> Block:
@@ -38,6 +40,23 @@ def allocate(size: int, purpose: str) -> Block:
         block = cuda.alloc(size + WORKSPACE_ALIGNMENT)
         block += -block.ptr % WORKSPACE_ALIGNMENT
     return block
+
+
+@functools.cache
+def _own_pool() -> Any:
+    return cupy().cuda.MemoryPool()
+
+
+def allocate_to_keep(size: int, purpose: str) -> Block:
+    """A small block that will be held for long.
+
+    CuPy's pool would cut it from a large free one, which it could then never give back.
+    """
+    cuda = cupy().cuda
+    if not isinstance(getattr(cuda.get_allocator(), "__self__", None), cuda.MemoryPool):
+        return allocate(size, purpose)
+    with cuda.using_allocator(_own_pool().malloc):
+        return allocate(1 << (size - 1).bit_length(), purpose)
 
 
 def has_room(size: int) -> bool:

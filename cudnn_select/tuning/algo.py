@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import difflib
+import os
 from collections.abc import Mapping
+from dataclasses import replace
 
 from ..candidates import registry
 from ..candidates.candidate import Candidate
 from ..errors import ArgumentError, ArgumentTypeError
+from ..policy import Policy
 from ..problem import PASSES, Pass, as_pass
 
 AlgoArgument = str | Mapping[str, str]
@@ -19,8 +22,8 @@ THEANO = {
     "time_once": "timed",
     "time_on_shape_change": "timed",
 }
-_OWN = "timed", "instant", "adaptive", "exhaustive", "heuristic"
-MODES = (*_OWN, "classic:get", "classic:find", *THEANO)
+_CUDNNS = "heuristic", "classic:get", "classic:find"
+MODES = ("timed", "instant", "adaptive", "exhaustive", *_CUDNNS, *THEANO)
 DEFAULT = "timed"
 
 
@@ -45,3 +48,13 @@ def by_pass(algo: AlgoArgument) -> dict[Pass, str | Candidate]:
         return defaults | {as_pass(pass_): _mode_or_pin(name) for pass_, name in algo.items()}
     found = _mode_or_pin(algo)
     return dict.fromkeys(PASSES, found) if isinstance(found, str) else defaults | {"forward": found}
+
+
+def policy_under(algo: str | Candidate, policy: Policy) -> Policy:
+    """The policy as it holds for one pass. Whoever names cuDNN's own choice, or a pin, gets it."""
+    is_named = not isinstance(algo, str) or THEANO.get(algo, algo) in _CUDNNS
+    if is_named and not policy.allow_transforms:
+        policy = replace(policy, allow_transforms=True)
+    if policy.allow_tf32 and os.environ.get("NVIDIA_TF32_OVERRIDE", "").strip() == "0":
+        policy = replace(policy, allow_tf32=False)
+    return policy

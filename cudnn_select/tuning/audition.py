@@ -14,15 +14,15 @@ from ..candidates.candidate import Builder, Candidate
 from ..candidates.cudnn.classic import ClassicAlgorithm, ranked_algorithms
 from ..candidates.families import in_cudnn_order, safer_than
 from ..candidates.lowering import lower_within_limit
-from ..candidates.registry import known
+from ..candidates.registry import known, with_repair
 from ..errors import CudnnError, OutOfMemoryError, UnsupportedError, WrongResultError, warn_once
 from ..lowlevel.driver import relaxed_capture
 from ..policy import Policy
 from ..problem import Problem
 from ..program.epilogue import Epilogue
 from ..program.executable import Executable
-from ..program.steps import Flaw
-from ..runtime.capture import is_capturing
+from ..program.steps import Flaw, Program
+from ..runtime.capture import capture_kind
 from ..runtime.context import current_context
 from ..runtime.cuda import cupy
 from .cache import Cache
@@ -54,12 +54,23 @@ def untried(candidates: Iterable[Candidate]) -> Iterator[tuple[Candidate, Trial]
     return ((candidate, Trial(candidate.name)) for candidate in candidates)
 
 
+def _after_each(
+    entrants: Iterable[tuple[Candidate, Trial]], added: list[Candidate]
+) -> Iterator[tuple[Candidate, Trial]]:
+    """The entrants, each followed by whatever has been `added` while it was tried."""
+    for entrant in entrants:
+        yield entrant
+        while added:
+            yield from untried([added.pop()])
+
+
 class Audition:
     def __init__(self, problem: Problem, epilogue: Epilogue, policy: Policy, cache: Cache) -> None:
         self.problem, self.epilogue, self.policy, self.cache = problem, epilogue, policy, cache
         self.context = context = current_context()
-        self.builder = Builder(context.handle, context.hardware, policy, cache.plans)
-        self.capturing = is_capturing(context.stream)
+        capture = capture_kind(context.stream)
+        self.builder = Builder(context.handle, context.hardware, policy, cache.plans, capture)
+        self.capturing = capture is not None
 
     @cached_property
     def key(self) -> Key:
@@ -78,22 +89,30 @@ class Audition:
             found = shared[key] = Executable(program, self.context, replay=True)
         return found
 
-    def _flaw(self, gate: Gate, candidate: Candidate) -> Flaw | None:
+    def _flaw(self, gate: Gate, candidate: Candidate, program: Program) -> Flaw | None:
         """Raises OutOfMemoryError if it cannot be checked."""
-        if self.capturing and not gate.known(candidate):
+        if self.capturing and not ((verdict := gate.known(candidate, program)) and verdict.stands):
             # Nothing may wait for a captured stream, nor borrow the handle that serves it.
             with ThreadPoolExecutor(1) as aside:
-                return aside.submit(self._flaw_aside, candidate).result()
+                return aside.submit(self._flaw_aside, candidate, program).result()
         trial = Epilogue.trial(self.problem)
-        return gate.flaw(candidate, functools.partial(self.executable, candidate, trial))
+        return gate.flaw(candidate, program, functools.partial(self.executable, candidate, trial))
 
-    def _flaw_aside(self, candidate: Candidate) -> Flaw | None:
+    def _flaw_aside(self, candidate: Candidate, program: Program) -> Flaw | None:
         device = cupy().cuda.Device(self.context.device)
         # The stream comes first: cuDNN cannot even be set to the default one during a capture.
         with device, relaxed_capture(), self.context.private_stream:
             audition = Audition(self.problem, self.epilogue, self.policy, self.cache)
+            audition.builder.capture = self.builder.capture
             with audition.gate() as gate:
-                return audition._flaw(gate, candidate)
+                return audition._flaw(gate, candidate, program)
+
+    def _is_known(self, gate: Gate, candidate: Candidate) -> bool:
+        """This loads no kernel, for which there may be no room."""
+        with contextlib.suppress(*_REFUSALS, OutOfMemoryError):
+            program = lower_within_limit(candidate, self.problem, self.epilogue, self.builder)
+            return gate.known(candidate, program) is not None
+        return False
 
     def first_fit(self, entrants: Iterable[tuple[Candidate, Trial]], origin: Origin) -> Ready:
         """The first that runs and passes the check. Its ranking also has those that did not.
@@ -103,14 +122,15 @@ class Audition:
         dropped: list[Trial] = []
         unchecked: list[tuple[Candidate, Trial]] = []
         imprecise: list[tuple[Flaw, Candidate, Trial]] = []
+        repairs: list[Candidate] = []
         with self.gate() as gate:
-            for candidate, trial in entrants:
-                if unchecked and not gate.has_room and not gate.known(candidate):
+            for candidate, trial in _after_each(entrants, repairs):
+                if unchecked and not gate.has_room and not self._is_known(gate, candidate):
                     unchecked.append((candidate, trial))
                     continue
                 try:
-                    executable = self.executable(candidate)
-                    flaw = executable.program.suspect or self._flaw(gate, candidate)
+                    program = (executable := self.executable(candidate)).program
+                    flaw = program.suspect or self._flaw(gate, candidate, program)
                 except OutOfMemoryError:
                     unchecked.append((candidate, trial))
                     if self.policy.deterministic:  # free memory must not sway it
@@ -127,7 +147,10 @@ class Audition:
                         else ready
                     )
                 dropped.append(replace(trial, dropped=flaw.reason, checked=False, notes=(WRONG,)))
-                imprecise += [(flaw, candidate, trial)] * (not flaw.wrong)
+                if not flaw.wrong:
+                    imprecise.append((flaw, candidate, trial))
+                if flaw.repairable and (repaired := with_repair(candidate)):
+                    repairs.append(repaired)
         if unchecked:
             return self._unchecked(unchecked, origin, dropped)
         if imprecise:
@@ -172,19 +195,26 @@ class Audition:
         why = "".join(lines) or " cuDNN has no engine for it"
         return UnsupportedError(f"cannot run the {self.problem}:{why}")
 
+    def _as_pinned(self, candidate: Candidate) -> tuple[Executable, Flaw | None, bool]:
+        """With its flaw, and whether it was checked. A bar that the check passes only warns."""
+        executable = self.executable(candidate)
+        suspect = executable.program.suspect
+        try:
+            with self.gate() as gate:
+                flaw = self._flaw(gate, candidate, executable.program)
+        except OutOfMemoryError:
+            return executable, suspect, False
+        return executable, flaw or (suspect and suspect._replace(wrong=False)), True
+
     def pinned(self, candidate: Candidate) -> Ready:
         """Programs rely on their pins, so only one that is plainly wrong is refused."""
-        name, checked = candidate.name, True
+        name = candidate.name
         try:
-            executable = self.executable(candidate)
-            flaw = suspect = executable.program.suspect
-            try:
-                with self.gate() as gate:
-                    flaw = self._flaw(gate, candidate) or (
-                        suspect and suspect._replace(wrong=False)
-                    )
-            except OutOfMemoryError:
-                checked = False
+            executable, flaw, checked = self._as_pinned(candidate)
+            if flaw and (flaw.wrong or flaw.repairable) and (repaired := with_repair(candidate)):
+                with contextlib.suppress(*_REFUSALS):
+                    if (mended := self._as_pinned(repaired))[1] is None:
+                        name, (executable, flaw, checked) = repaired.name, mended
             if flaw and flaw.wrong:
                 raise WrongResultError(flaw.reason)
         except OutOfMemoryError:

@@ -126,8 +126,12 @@ class Cache:
         return entry.ranking if entry else None
 
     def lender(self, key: Key, asked: Effort) -> Entry | None:
-        """Such a search of the same layer at the nearest other batch and size."""
-        for digest in self._neighbours.nearest(key, _LENDERS):
+        """Such a search of the same layer at the nearest size, or one under laxer rules."""
+        laxer = key.laxer()
+        digests = [each.digest for each in laxer]
+        for each in (key, *laxer):
+            digests += self._neighbours.nearest(each, _LENDERS)
+        for digest in digests:
             entry = self._best(digest, lambda ranking: not ranking.brief and ranking.covers(asked))
             if entry and 1 / _FURTHEST <= entry.key.problem.flops / key.problem.flops <= _FURTHEST:
                 return entry

@@ -40,13 +40,15 @@ class Tuner:
         self._once: dict[Pass, tuple[Problem, Choice]] = {}
 
     def audition(
-        self, problem: Problem, epilogue: Epilogue, policy: Policy | None = None
+        self, pass_: Pass, problem: Problem, epilogue: Epilogue, room: int | None = None
     ) -> Audition:
-        return Audition(problem, epilogue, policy or self.policy, self._cache or shared_cache())
+        policy = algos.policy_under(self.algos[pass_], self.policy)
+        policy = policy if room is None else policy.within(room)
+        return Audition(problem, epilogue, policy, self._cache or shared_cache())
 
     def choose(self, pass_: Pass, problem: Problem, epilogue: Epilogue, calls: int = 0) -> Ready:
         """Choose for the layer's `pass_`. `calls` were served by the choice under review."""
-        audition, algo = self.audition(problem, epilogue), self.algos[pass_]
+        audition, algo = self.audition(pass_, problem, epilogue), self.algos[pass_]
         if problem.n == 0:
             executable = Executable(empty_batch(problem, epilogue), audition.context)
             return Ready(Choice("empty", 0, None, "heuristic", ()), executable)
@@ -81,7 +83,7 @@ class Tuner:
         if self.policy.deterministic or not isinstance(algo, str) or not workspace:
             return None
         # Many candidates need nearly the same, and each failed allocation is slow.
-        audition = self.audition(problem, epilogue, self.policy.within(workspace * 3 // 4))
+        audition = self.audition(pass_, problem, epilogue, workspace * 3 // 4)
         mode = algos.THEANO.get(algo, algo)
         try:
             if mode.startswith("classic"):
@@ -134,7 +136,7 @@ def _adaptive(audition: Audition, calls: int) -> Ready:
     key, policy = audition.key, audition.policy
     whole = Effort(min(policy.time_budget, _LONGEST), policy.workspace_limit)
     stored = audition.cache.get(key, replace(whole, seconds=0))
-    current = stored and stored.known >= registry.kinds()
+    current = stored and not registry.new_kinds(stored.known, key.strict_nan)
     if stored and current and stored.covers(whole):
         return instant(audition)
     seconds_a_call = max(_LEAST_CALL, estimate.solving(audition.problem, audition.builder))

@@ -23,6 +23,7 @@ from .search.bench import GpuBench
 from .search.progress import searching
 from .search.score import Search
 from .search.strategy import Strategy
+from .store.format1 import Key
 from .untimed import heuristic, instant, stored
 
 #: One search at a time: they would disturb each other's timings, and a problem is tuned once.
@@ -35,13 +36,13 @@ _FAR_ABOVE = 8  # times our estimate of the best
 
 def timed(audition: Audition, effort: Effort) -> Ready:
     ranking = audition.cache.get(audition.key, effort)
-    if audition.capturing or (ranking and not _new_kinds(ranking)):
+    if audition.capturing or (ranking and not _new_kinds(ranking, audition.key)):
         return stored(audition, effort) or instant(audition)
     with SEARCHING:
         ranking = audition.cache.get(audition.key, effort)  # another thread may have been first
         try:
             if ranking:
-                if _new_kinds(ranking):
+                if _new_kinds(ranking, audition.key):
                     audition.cache.put(audition.key, _topped_up(audition, ranking, effort))
                 return stored(audition, effort) or instant(audition)
             return _all_that_fits(audition, effort) or _searched(audition, effort)
@@ -52,8 +53,8 @@ def timed(audition: Audition, effort: Effort) -> Ready:
         return replace(instant(audition), review_after=RETRY_AFTER)
 
 
-def _new_kinds(ranking: Ranking) -> frozenset[str]:
-    return registry.kinds() - ranking.known
+def _new_kinds(ranking: Ranking, key: Key) -> frozenset[str]:
+    return registry.new_kinds(ranking.known, key.strict_nan)
 
 
 @contextlib.contextmanager
@@ -112,7 +113,7 @@ def _near_search(audition: Audition, effort: Effort) -> tuple[Ranking, float] | 
     """A whole search at a size nearby, and how many times its work this problem has."""
     if lender := audition.cache.lender(audition.key, effort):
         ratio = audition.problem.flops / lender.key.problem.flops
-        if 1 / _NEAR <= ratio <= _NEAR and not _new_kinds(lender.ranking):
+        if 1 / _NEAR <= ratio <= _NEAR and not _new_kinds(lender.ranking, lender.key):
             return lender.ranking, ratio
     return None
 
@@ -126,14 +127,13 @@ def _if_its_leaders_hold(strategy: Strategy, near: Ranking, ratio: float) -> Ran
     ranking = search.finish() if search.best <= expected else None
     if ranking is None or search.best > expected:  # the check may have dropped the best
         return None
-    return replace(
-        ranking, effort=replace(ranking.effort, finished=False), known=near.known, brief=True
-    )
+    effort = replace(ranking.effort, finished=False)
+    return replace(ranking, effort=effort, known=registry.kinds(), brief=True)
 
 
 def _topped_up(audition: Audition, old: Ranking, asked: Effort) -> Ranking:
     """An earlier release's search, with the candidates that it did not know timed against it."""
-    p, builder, kinds = audition.problem, audition.builder, _new_kinds(old)
+    p, builder, kinds = audition.problem, audition.builder, _new_kinds(old, audition.key)
     old = replace(old, known=old.known | kinds)
     trials = [_unless_replaced(trial, audition) for trial in old.for_today()]
     standing = [t for t in trials if not t.dropped and audition.policy.fits(t.workspace or 0)]

@@ -6,13 +6,16 @@ import contextlib
 import functools
 from collections.abc import Callable
 
-from ..candidates import registry
+from ..candidates import estimate, registry
 from ..candidates.cudnn.engine import compiles
 from ..candidates.families import as_cudnn_ranks
 from ..candidates.guess import likeliest
 from ..errors import CudnnError, UnsupportedError
 from .audition import Audition, Ready, untried
-from .ranking import Effort, Ranking
+from .ranking import Effort
+from .store.format1 import Entry
+
+_FAR_BEHIND = 8  # times the best time
 
 
 def remembered(
@@ -24,7 +27,7 @@ def remembered(
         with contextlib.suppress(UnsupportedError, CudnnError):
             return Ready(choice, audition.executable(registry.parse(choice.name)))
     ready = choose(audition)
-    if ready.review_after is None:
+    if ready.review_after is None and not audition.capturing:  # a capture bars some candidates
         audition.cache.answers.put(key, ready.choice)
     return ready
 
@@ -39,9 +42,14 @@ def stored(audition: Audition, effort: Effort) -> Ready | None:
     return audition.from_ranking(ranking, "stored") if ranking else None
 
 
-def _borrowed(audition: Audition, lender: Ranking) -> Ready:
+def _borrowed(audition: Audition, lender: Entry) -> Ready:
     p, builder = audition.problem, audition.builder
-    theirs = (registry.known(trial.name) for trial in lender.for_today() if not trial.dropped)
+    timed = [trial for trial in lender.ranking.for_today() if not trial.dropped]
+    if lender.key.takes_transforms and not audition.key.takes_transforms:
+        # Behind a transform that led, the search looked little further.
+        most = _FAR_BEHIND * max(timed[0].cost, estimate.directly(lender.key.problem, builder))
+        timed = [trial for trial in timed if trial.cost < most]
+    theirs = (registry.known(trial.name) for trial in timed)
     at_once = (each for each in theirs if each and not compiles(each, p, builder))
     return audition.first_fit(untried(at_once), "borrowed")
 
@@ -57,6 +65,6 @@ def instant(audition: Audition) -> Ready:
         return ready
     if lender := audition.cache.lender(audition.key, any_search):
         with contextlib.suppress(UnsupportedError):
-            borrow = functools.partial(_borrowed, lender=lender.ranking)
+            borrow = functools.partial(_borrowed, lender=lender)
             return remembered(audition, borrow, lender.key)
     return remembered(audition, _estimated)

@@ -14,6 +14,7 @@ from ..activations import LEAKY, NAMES, Activation
 from ..dtypes import DTYPES
 from ..errors import ArgumentError
 from ..geometry import LAYOUTS, MODES
+from ..policy import SWITCHES
 from ..problem import PASSES, Padding, Pass, Shape, crossed
 from .layer import Layer
 
@@ -142,7 +143,7 @@ PARSERS: dict[str, Callable[[str], Any]] = {
     "bias": _truth,
     "alpha": _real,
     "beta": _real,
-    **dict.fromkeys(("allow_tf32", "deterministic", "strict_nan"), _truth),
+    **dict.fromkeys(SWITCHES, _truth),
     "residual": _truth,
     "activation": _activation,
     "mixed": _truth,
@@ -206,9 +207,9 @@ def as_flags(layer: Layer) -> str:
     cells = format_layer(layer)
     usual = format_layer(parse_layer({field: cells[field] for field in REQUIRED}))
     usual |= {"dtype": "float32", "layout": "NCHW", "memory_order": cells["layout"]}
-    words = []
+    is_lax, words = cells.pop("strict_nan") == "false", []
     for field, text in cells.items():
         flag = "--batch" if field == "n" else "--" + field.replace("_", "-")
         if field in REQUIRED or (field != "name" and text not in (usual[field], "", "false")):
             words += [flag] if text == "true" else [flag, text]
-    return shlex.join(words)
+    return shlex.join([*words, "--no-strict-nan"] if is_lax else words)

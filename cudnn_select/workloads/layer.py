@@ -11,7 +11,7 @@ from ..activations import Activation, argument
 from ..dtypes import DTYPES
 from ..errors import ArgumentError
 from ..geometry import Geometry
-from ..policy import Policy
+from ..policy import SWITCHES, Policy
 from ..problem import PASSES, Padding, Pass, Problem, Shape
 from ..program.epilogue import Epilogue
 
@@ -47,6 +47,7 @@ class Layer:
     allow_tf32: bool | None = None
     deterministic: bool | None = None
     strict_nan: bool | None = None
+    allow_transforms: bool | None = None
     residual: bool = False
     activation: Activation = None
     mixed: bool = False
@@ -100,7 +101,7 @@ class Layer:
         return Epilogue.of(self.alpha, self.beta, self.bias, self.activation, **flags)
 
     def policy(self, default: Policy) -> Policy:
-        own = {name: getattr(self, name) for name in ("allow_tf32", "deterministic", "strict_nan")}
+        own = {name: getattr(self, name) for name in SWITCHES}
         return replace(default, **{name: value for name, value in own.items() if value is not None})
 
     @classmethod
@@ -131,6 +132,7 @@ class Layer:
             allow_tf32=policy.allow_tf32,
             deterministic=policy.deterministic,
             strict_nan=policy.strict_nan,
+            allow_transforms=policy.allow_transforms,
             # Any value stands for one that varies.
             alpha=0.5 if epilogue.variable else epilogue.alpha,
             beta=epilogue.beta,

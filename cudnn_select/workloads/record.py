@@ -10,8 +10,6 @@ from .layer import Layer
 
 VARIABLE = "CUDNN_SELECT_RECORD"
 _HEADER = ",".join(PARSERS) + "\n"
-_LATER = "residual", "activation", "mixed"  # columns that earlier recordings do not have
-_FIRST_HEADER = ",".join(name for name in PARSERS if name not in _LATER) + "\n"
 
 
 def destination() -> str | None:
@@ -25,11 +23,8 @@ def append(path: str, layer: Layer) -> None:
         with open(os.path.expanduser(path), "a+b", buffering=0) as file:
             file.seek(0)
             start = file.read(len(_HEADER))
-            if start.startswith(_FIRST_HEADER.encode()):
-                if any(cells.pop(name) not in ("", "false") for name in _LATER):
-                    raise OSError(f"it lacks the columns {', '.join(_LATER)}; start a new one")
-            elif start and start != _HEADER.encode():
-                raise OSError("it exists, and is not a recording")
+            if start and start != _HEADER.encode():
+                raise OSError("it exists, and is not a recording of this release")
             row = ",".join(cells.values()) + "\n"
             file.write((row if start else _HEADER + row).encode())
     except OSError as error:

@@ -102,21 +102,10 @@ def test_temporaries_count_as_workspace():
 
 @pytest.mark.parametrize("algo", ["timed", "heuristic"])
 @pytest.mark.parametrize("shape", [{"c": 1, "k": 1}, {"c": 32, "k": 32, "groups": 8}])
-def test_strict_nan_keeps_a_nan_where_it_belongs(cp, algo, shape):
+def test_a_nan_stays_where_it_belongs(cp, algo, shape):
     case = Case(plain(size=(64, 64), dtype="float16", channels_last=True, **shape))
     case.a[1, 20, 31, 0] = np.nan
-    spoiled = np.isnan(
-        case.run(layer_for(case.p, algo=algo, strict_nan=True, time_budget=0.2)).get()
-    )
+    spoiled = np.isnan(case.run(layer_for(case.p, algo=algo, time_budget=0.2)).get())
     expected = np.zeros_like(spoiled)
     expected[1, 19:22, 30:33, : case.p.k // case.p.groups] = True
     assert (spoiled == expected).all()
-
-
-def test_strict_nan_bars_a_fold_that_spreads_nan(cp):
-    case = Case(plain(c=1, k=1, size=(16, 16)))
-    name = first_precompiled(case.p, "fold4x4")
-    case.a[0, 0, 8, 8] = np.nan
-    assert np.isnan(case.run(pinned(case.p, name)).get()).sum() > 9
-    with pytest.raises(UnsupportedError, match="strict_nan"):
-        case.run(pinned(case.p, name, strict_nan=True))

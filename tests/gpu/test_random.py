@@ -1,8 +1,10 @@
-"""Every mode against float64, on seeded problems with wild geometry. See --problems."""
+"""Every mode against float64, with wild geometry and awkward data. See --problems."""
 
 import random
+import re
 
 import pytest
+from awkward import KINDS, NOT_FINITE, Awkward
 from on_gpu import Case, layer_for
 from reference import assert_close
 
@@ -20,7 +22,10 @@ ALWAYS = [{"algo": mode} for mode in ("heuristic", "classic:get", "instant")] + 
 IN_TURN = [
     {"algo": mode} for mode in ("timed", "adaptive", "classic:find", "time_once", "guess_once")
 ]
-IN_TURN += [{"strict_nan": True, "algo": "heuristic"}, {"workspace_limit": 0, "algo": "heuristic"}]
+IN_TURN += [
+    {"allow_transforms": True, "algo": "timed"},
+    {"workspace_limit": 0, "algo": "heuristic"},
+]
 IN_TURN += [{"algo": "exhaustive", "time_budget": 0.001}]
 
 
@@ -55,6 +60,11 @@ def wild_problem(seed):
     return p, precision
 
 
+def takes_transforms(mode):
+    algo = mode.get("algo", "")
+    return mode.get("allow_transforms") or algo.startswith(("heuristic", "classic", "guess"))
+
+
 @pytest.mark.parametrize("share", range(SHARES))
 def test_every_mode_is_right(share, request, monkeypatch):
     monkeypatch.setattr(replay, "may_capture", lambda: True)
@@ -62,11 +72,14 @@ def test_every_mode_is_right(share, request, monkeypatch):
     wrong = []
     for seed in range(share, request.config.getoption("--problems"), SHARES):
         p, precision = wild_problem(seed)
-        case = Case(p)
+        case, odd = Case(p), [Awkward(p, kind, seed) for kind in KINDS]
         usual = {"cache": Cache(None), "allow_tf32": precision == "tf32", "time_budget": 0.01}
         for mode in (*ALWAYS, IN_TURN[seed % len(IN_TURN)]):
             try:
                 choice = case.check(conv := layer_for(p, **usual | mode), precision)
+                for each in odd:
+                    if each.kind in NOT_FINITE or not takes_transforms(mode):
+                        each.check(conv, precision)
                 for _ in range(2):  # the second is a replay
                     case.old[...] = case.upload(case.host[3])
                     assert_close(case.run(conv, case.old), case.expected, precision)
@@ -75,7 +88,7 @@ def test_every_mode_is_right(share, request, monkeypatch):
                     wrong.append(f"seed {seed}, {mode}, {p!r}: {str(error)[:300]}")
                 continue
             for trial in choice.ranking:  # for -rP
-                if "from float64" in (trial.dropped or "") or "outputs" in (trial.dropped or ""):
+                if re.search("from float64|outputs|strict_nan|alpha|zeros", trial.dropped or ""):
                     print(
                         f"passed over: seed {seed}, {trial.name}, {precision} {p}: {trial.dropped}"
                     )

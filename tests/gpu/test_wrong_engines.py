@@ -82,7 +82,7 @@ def test_a_nan_in_a_corner_spoils_only_its_own_taps(cp, either_guard):
     x, dy = cp.ones((32, 64, 56, 56), "float32"), cp.ones((32, 64, 56, 56), "float32")
     x[0, 0, 0, 0] = np.nan
     for mode in MODES:
-        conv = Conv2d(padding=1, strict_nan=True, **mode, **either_guard)
+        conv = Conv2d(padding=1, **mode, **either_guard)
         assert np.isnan(conv.backward_filter(x, dy, (64, 64, 3, 3)).get()).sum() == 256
 
 

@@ -17,6 +17,7 @@ GUARD = 1024
 launched = []  # the names of kernels and plans, and "graph" for a graph's launch
 overruns = []
 state = SimpleNamespace()
+_stream_flags = {}
 _thread = threading.local()
 _numbers = itertools.count(3)
 _one_at_a_time = threading.RLock()
@@ -121,6 +122,7 @@ class Graph:
 class Stream:
     def __init__(self, non_blocking=False, ptr=None):
         self.ptr = next(_numbers) if ptr is None else ptr
+        _stream_flags[self.ptr] = int(non_blocking)
 
     def __enter__(self):
         self.outer, _thread.stream = get_current_stream(), self
@@ -191,7 +193,7 @@ def _launch_kernel(function, x, y, z, threads, _, __, shared, stream, table, ___
     def work():
         assert not run(work.operands, fields, sizes), "wrote past its shared memory"
 
-    work.operands = ctypes.string_at(pointers[0], 96)
+    work.operands = ctypes.string_at(pointers[0], 104)
     _thread.kernel = work
     submit(stream, work, name, kernel_seconds.get(name, 2e-6))
 
@@ -207,6 +209,8 @@ class KernelNode:
 _PROFILE = DeviceProfile.bundled().properties
 cuda = SimpleNamespace(
     alloc=Memory,
+    get_allocator=lambda: Memory,
+    MemoryPool=type("MemoryPool", (), {"free_all_blocks": lambda _: None}),
     Stream=Stream,
     Device=lambda _=0: type("Device", (contextlib.nullcontext,), {"compute_capability": "90"})(),
     get_current_stream=get_current_stream,
@@ -243,6 +247,7 @@ cuda = SimpleNamespace(
         streamCaptureModeThreadLocal=1,
         streamCaptureModeRelaxed=2,
         streamIsCapturing=lambda stream: stream in state.captures,
+        streamGetFlags=_stream_flags.get,
         streamBeginCapture=lambda stream, _: state.captures.update({stream: Graph()}),
         streamEndCapture=_end_capture,
         graphInstantiate=_instantiate,

@@ -119,6 +119,15 @@ template <typename Number> Number __shfl_xor_sync(unsigned, Number value, int di
     return value;
 }
 
+inline bool __syncthreads_or(bool own) {
+    static bool votes[256];
+    votes[threadIdx.x] = own;
+    __syncthreads();
+    const bool any = std::count(votes, votes + blockDim.x, true);
+    __syncthreads();
+    return any;
+}
+
 // What each thread of this one's warp has passed.
 template <typename Value> const Value *share(Value value) {
     static Value values[256];

@@ -27,7 +27,7 @@ from cudnn_select.candidates.fft import solver as fft
 from cudnn_select.lowlevel import driver
 from cudnn_select.problem import OPERANDS, Problem
 from cudnn_select.program import executable, kernels, replay
-from cudnn_select.runtime import capture, compiler, context, cuda, hardware, once
+from cudnn_select.runtime import capture, compiler, context, cuda, hardware, memory, once
 from cudnn_select.tuning.cache import shared_cache
 from cudnn_select.tuning.checking import reference
 from cudnn_select.tuning.search import timer
@@ -219,6 +219,7 @@ def running():
             (capture, "_captures", {}),
             (capture, "_watcher", None),
             (replay, "_recorded", deque()),
+            (memory, "_own_pool", cupy.cuda.MemoryPool),
             (context, "Handle", Profile.bundled),
             (context, "BlasHandle", Blas),
             (context, "_idle", []),

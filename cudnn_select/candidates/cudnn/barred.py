@@ -14,6 +14,7 @@ _FOREVER = 10**6
 _WRONG = Flaw("this engine is known to give wrong results")
 _SUSPECT = Flaw("this engine is known to give wrong results on such padding")
 _IN_16_BITS = Flaw("this engine is known to keep partial sums in 16 bits", wrong=False)
+_LOSES_NAN = Flaw("this engine's ReLU is known to turn a NaN into 0")
 _COARSE = Flaw("this engine is known to be imprecise on 5x5 kernels", wrong=False)
 
 
@@ -63,9 +64,14 @@ def suspicion(p: Problem, engine: int, version: int, capability: int) -> Flaw | 
     return None
 
 
-def spreads_nan(p: Problem, engine: int) -> bool:
+def is_winograd(p: Problem, engine: int) -> bool:
     """Of those whose notes do not say so."""
     return (p.pass_, engine) == ("backward_filter", 17)
+
+
+def of_fused(p: Problem, engine: int) -> Flaw | None:
+    """For a caller who wants to see every NaN."""
+    return _LOSES_NAN if p.activation == "relu" and engine in (0, 11, 12) else None
 
 
 def of_split_sums(p: Problem, config: EngineConfig) -> Flaw | None:

@@ -21,7 +21,7 @@ from ...lowlevel.native import data_type, sum_type
 from ...policy import Policy
 from ...problem import ROLES, Problem
 from ...program.epilogue import Epilogue
-from ...program.steps import Classic, Program
+from ...program.steps import TRANSFORMS, Classic, Program
 from ..candidate import Builder
 from ..rewrites.pad import Pad
 from . import barred
@@ -80,15 +80,15 @@ class ClassicAlgorithm:
         algorithm = members[self.algorithm]
         allowed = self.math_type is None or self.math_type in _math_types(p, policy)
         require(allowed, f"{self.math_type} would lower the precision")
-        if self.algorithm.startswith(("FFT", "WINOGRAD")):
-            policy.require_lax_nan()
+        if notes := tuple(note for note in TRANSFORMS if self.algorithm.startswith(note)):
+            policy.require_transforms()
         convolution = describe(p, builder, self.math_type)
         size = convolution.workspace_size(p.pass_, algorithm)
         if policy.deterministic:
             rows = [r for r in convolution.get_algorithms(p.pass_) if r.algorithm == algorithm]
             require(any(row.deterministic for row in rows if row.ok), NOT_REPEATABLE)
         step = Classic(p.pass_, convolution, algorithm, size, epilogue=epilogue)
-        return Program((step,), size, suspect=barred.of_algorithm(p, self.algorithm))
+        return Program((step,), size, notes, barred.of_algorithm(p, self.algorithm))
 
 
 def from_results(

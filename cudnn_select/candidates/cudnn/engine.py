@@ -24,7 +24,7 @@ from ...lowlevel import (
 )
 from ...problem import ROLES, Problem, dense_strides
 from ...program.epilogue import Epilogue
-from ...program.steps import Cudnn, Flaw, Program
+from ...program.steps import TRANSFORMS, Cudnn, Flaw, Program
 from ...runtime import once
 from ..candidate import Builder, Candidate, PlanKey, innermost
 from . import barred
@@ -86,11 +86,16 @@ def graph_of(
     return builder.graphs[problem, alpha, beta]
 
 
+def _notes(engine: Engine, p: Problem, fused: bool) -> set[str]:
+    notes = set(map(str, engine.numerical_notes))
+    return notes | {"WINOGRAD"} if not fused and barred.is_winograd(p, engine.index) else notes
+
+
 def vet(engine: Engine, p: Problem, builder: Builder, fused: bool = False) -> Flaw | None:
     """Raises UnsupportedError if the engine must not run this problem; else what is suspect."""
     notes, policy = engine.numerical_notes, builder.policy
-    if notes & _TRANSFORMS or barred.spreads_nan(p, engine.index):
-        policy.require_lax_nan()
+    if TRANSFORMS & _notes(engine, p, fused):
+        policy.require_transforms()
     reasons = {
         NumericalNote.DOWN_CONVERT_INPUTS: "it rounds its inputs to a narrower type",
         NumericalNote.REDUCED_PRECISION_REDUCTION: p.number.narrow and f"it sums in {p.dtype}",
@@ -104,7 +109,7 @@ def vet(engine: Engine, p: Problem, builder: Builder, fused: bool = False) -> Fl
     if notes & _TRANSFORMS and not p.evenly_padded:
         raise WrongResultError("such engines are known to give wrong results with uneven padding")
     if fused:
-        return None
+        return barred.of_fused(p, engine.index) if policy.strict_nan else None
     return barred.suspicion(p, engine.index, version(), builder.hardware.capability)
 
 
@@ -140,10 +145,7 @@ class CudnnEngine:
     def lower(self, p: Problem, epilogue: Epilogue, builder: Builder) -> Program:
         graph = graph_of(p, builder, epilogue, self.fused)
         engine = graph.engine(self.config.engine)
-        suspect, notes = (
-            vet(engine, p, builder, self.fused),
-            sorted(map(str, engine.numerical_notes)),
-        )
+        suspect, notes = vet(engine, p, builder, self.fused), sorted(_notes(engine, p, self.fused))
         if is_compiled(engine):
             plan = self._compiled(graph, self.plan_key(p, epilogue, builder), builder)
             suspect = suspect or barred.of_split_sums(p, self.config)
@@ -151,10 +153,9 @@ class CudnnEngine:
         else:
             plan = Plan(graph, self.config)
         bias_bytes = self.fused * p.shape(p.written)[1] * DTYPES[p.bias_dtype].itemsize
-        step, room = Cudnn(p.pass_, plan, bias_bytes, epilogue=epilogue), plan.workspace_size
-        return Program(
-            (step,), step.spare + bias_bytes if self.fused else room, tuple(notes), suspect
-        )
+        step = Cudnn(p.pass_, self.name, plan, bias_bytes, epilogue=epilogue)
+        room = step.spare + bias_bytes if self.fused else plan.workspace_size
+        return Program((step,), room, tuple(notes), suspect)
 
     def _compiled(self, graph: Graph, key: PlanKey, builder: Builder) -> Plan:
         stored = builder.plans.load(key) if builder.plans else None

@@ -8,7 +8,7 @@ from ...errors import UnsupportedError
 from ...problem import ROLES, Problem
 from ...program.epilogue import Epilogue
 from ...program.kernels import INDEX_LIMIT, KernelCall, Source
-from ...program.steps import WORKSPACE, Kernel, Program
+from ...program.steps import SPREADS_NAN, WORKSPACE, Kernel, Program
 from ...program.sums import summed
 from ..candidate import Builder
 
@@ -54,6 +54,6 @@ class Tile:
         call, parts = self.kernel(p)
         if p.written != "w":
             return Program((Kernel(call, epilogue=epilogue),))
-        builder.policy.require_lax_nan()  # a tile that overhangs dy multiplies inputs by zeros
         first = Kernel(call, out=WORKSPACE)
-        return summed(first, p.dtype_of("w"), p.elements("w"), parts, epilogue, ("SPREADS_NAN",))
+        # A tile that overhangs dy multiplies inputs by zeros.
+        return summed(first, p.dtype_of("w"), p.elements("w"), parts, epilogue, (SPREADS_NAN,))

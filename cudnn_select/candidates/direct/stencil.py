@@ -19,6 +19,7 @@ from ..candidate import Builder, Chain
 from . import depthwise
 
 _CHUNK, _UNROLLED = 16, 32  # taps of a row
+_LONGEST_ROW, _LONGEST_SEGMENT = 4096, 2048  # taps; shorter ones leave room for more blocks
 _MOST_SUMS, _FEW_TAPS = 64, 11
 _OF_PEAK, _STAGING = 0.6, 24  # and the products that staging one input costs
 
@@ -50,6 +51,14 @@ class Stencil:
             not self.staged
         )
 
+    def _segment(self, taps: int, width: int, lines: int, itemsize: int) -> int:
+        """The taps of a row that are staged at once."""
+        room = (depthwise.SHARED_BYTES // itemsize - lines * width) // (lines + self.filters)
+        if round_up(taps, 4) <= min(room, _LONGEST_ROW):
+            return taps
+        require(room >= 2 * _UNROLLED, "its tile does not fit in shared memory")
+        return min(room, _LONGEST_SEGMENT) // _CHUNK * _CHUNK
+
     def kernel(self, p: Problem, edges: Edges | None = None) -> KernelCall:
         require(
             applies(p),
@@ -67,11 +76,11 @@ class Stencil:
             lead = tuple(r - 1 - before for r, before in zip(p.kernel, edges.lead, strict=True))
             edges = Edges(p.out_size, lead)
         width, height = self.across * self.columns, THREADS // self.across * self.rows
-        pitch, tap_pitch = width + round_up(taps[2] - 1, 4), round_up(taps[2], 4)
-        real, row = DTYPES[p.number.sums].itemsize, pitch + self.filters * tap_pitch
-        fixed = (min(height, out[1]) - 1) * pitch
-        most = (depthwise.SHARED_BYTES // real - fixed) // row
-        require(most > 0, "a row of its kernel does not fit in shared memory")
+        real, lines = DTYPES[p.number.sums].itemsize, min(height, out[1])
+        segment = self._segment(taps[2], width, lines, real)
+        pitch, tap_pitch = width + round_up(segment - 1, 4), round_up(segment, 4)
+        row, fixed = pitch + self.filters * tap_pitch, (lines - 1) * pitch
+        most = (depthwise.SHARED_BYTES // real - fixed) // row if segment == taps[2] else 1
         band = ceil_div(taps[1], ceil_div(taps[1], most))
         chunks = (taps[2] - 1) // _CHUNK if taps[2] > _UNROLLED else 0
         multiplier = p.k // p.c
@@ -80,7 +89,7 @@ class Stencil:
         fields = (
             (in_3d(edges.size), out, taps, in_3d(edges.lead, 0)),
             [divisor(each) for each in (*counts, p.c, pitch, tap_pitch)],
-            (multiplier, band, chunks, p.mirrored != backward, p.conjugated != backward),
+            (multiplier, band, chunks, p.mirrored != backward, p.conjugated != backward, segment),
         )
         vector = 1 if edges.result else widest_vector(p.itemsize, p.alignment, out[2], 4)
         macros = {"TILE_Y": self.rows, "TILE_X": self.columns, "FILTERS": self.filters}
@@ -91,11 +100,11 @@ class Stencil:
             **edges.macros,
         }
         macros |= {"CHUNKED": int(chunks > 0), "REST": taps[2] - chunks * _CHUNK}
-        source = Source.beside(__file__, "stencil.cu", p.number.real, **macros)
-        grid = (p.n * p.c * prod(counts),)
-        if not self.staged:
-            return KernelCall(source, "unstaged", grid, fields)
-        return KernelCall(source, "stencil", grid, fields, real * (fixed + band * row))
+        macros["SEGMENTED"] = int(segment < taps[2])
+        name = "stencil" if self.staged else "unstaged"
+        source = Source.beside(__file__, f"{name}.cu", p.number.real, **macros)
+        shared = real * (fixed + band * row) if self.staged else 0
+        return KernelCall(source, name, (p.n * p.c * prod(counts),), fields, shared)
 
     def lower(
         self, p: Problem, epilogue: Epilogue, builder: Builder, edges: Edges | None = None

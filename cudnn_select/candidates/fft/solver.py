@@ -28,16 +28,28 @@ from ...problem import (
 from ...program.edges import Edges
 from ...program.epilogue import Epilogue
 from ...program.kernels import INDEX_LIMIT, THREADS, KernelCall, Source, divisor
-from ...program.steps import OUT, WORKSPACE, A, B, Fft, Fixed, Kernel, Program, Ref, Step
+from ...program.steps import (
+    OUT,
+    SPREADS_NAN,
+    WORKSPACE,
+    A,
+    B,
+    Fft,
+    Fixed,
+    Kernel,
+    Program,
+    Ref,
+    Step,
+)
 from ...runtime import once
 from ...runtime.hardware import Hardware
 from ...runtime.memory import WORKSPACE_ALIGNMENT
 from .. import estimate
 from ..candidate import Builder, Chain
-from .tiling import WHOLE, Tiling, lengths_for
+from .tiling import WHOLE, Tiling, is_fast, lengths_for
 
 _EACH = 4
-_NOTES = "FFT", "SPREADS_NAN"
+_NOTES = "FFT", SPREADS_NAN
 _FEWEST_TAPS, _PROPOSED = 25, 6
 _NO_AXIS = [divisor(1)] * 3, 1, 1, 0, 1, 1, 0
 
@@ -52,12 +64,15 @@ class _Recent(threading.local):
 _recent = _Recent()
 
 
-def _transform(builder: Builder, *stated: object) -> Transform:
-    key = id(builder.target), *stated
+def _transform(builder: Builder, shape: Shape, planes: int, dtype: str, inverse: bool) -> Transform:
+    key = id(builder.target), shape, planes, dtype, inverse
     if (found := _recent.transforms.get(key)) is None:
+        # Planning uses the default stream, and at sizes with large prime factors it also waits.
+        spoils = builder.capture == "blocking" or (builder.capture and not all(map(is_fast, shape)))
+        require(not spoils, "planning an FFT would spoil the capture; make one call before it")
         try:
             with once.setting_up():
-                found = _recent.transforms.put(key, Transform(*stated))  # type: ignore[arg-type]
+                found = _recent.transforms.put(key, Transform(shape, planes, dtype, inverse))
         except InstallationError as error:
             warn_once("cufft", f"large kernels will be slow: {error}")
             raise UnsupportedError("cuFFT is not installed") from error
@@ -202,7 +217,7 @@ class Fourier:
     def lower(
         self, p: Problem, epilogue: Epilogue, builder: Builder, edges: Edges | None = None
     ) -> Program:
-        builder.policy.require_lax_nan()
+        builder.policy.require_transforms()
         lowering = _Lowering(Tiling.of(p, self.lengths), builder, edges)
         fixed = None if p.written == "w" else functools.partial(lowering.fixed, epilogue)
         return replace(lowering.program(epilogue), fixed=fixed)
@@ -223,11 +238,7 @@ def seconds(p: Problem, builder: Builder) -> float:
 
 
 def propose(p: Problem, rewrites: Chain, builder: Builder) -> Iterator[Fourier]:
-    if (
-        rewrites
-        or builder.policy.strict_nan
-        or seconds(p, builder) > 2 * estimate.directly(p, builder)
-    ):
+    if rewrites or seconds(p, builder) > 2 * estimate.directly(p, builder):
         return
     ranked = _ranked(p, builder.hardware)
     whole = [each for each in ranked if max(each[1]) <= 1 and WHOLE in each[1]]

@@ -27,6 +27,11 @@ def fast_size(least: int) -> int:
     return min(each << max(1, (ceil_div(least, each) - 1).bit_length()) for each in odd)
 
 
+def is_fast(size: int) -> bool:
+    """Whether it has no prime factor over 7."""
+    return (2 * 3 * 5 * 7) ** 32 % size == 0
+
+
 class Axis(NamedTuple):
     """Each tile of `length` yields `advance` results. The first begins `lead` before the input."""
 

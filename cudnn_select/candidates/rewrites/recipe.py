@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from ...dtypes import DTYPES
 from ...errors import require
 from ...problem import OPERANDS, ROLES, Problem, Role
 from ...program.epilogue import PLAIN, Epilogue
@@ -57,8 +56,7 @@ class Mover(Protocol):
 
 def into_temporary(inner: Problem) -> Problem:
     """An inner problem whose result we copy out. It keeps alpha if its sums may overflow."""
-    scaled = inner.scaled and DTYPES[inner.dtype_of(inner.written)].overflows
-    return inner.bare.replace(accumulates=False, scaled=scaled)
+    return inner.bare.replace(accumulates=False, scaled=inner.rescales)
 
 
 def restate(

@@ -14,6 +14,7 @@ from ...errors import ArgumentError, ArgumentTypeError
 from ...runtime import foreign
 from ...runtime.arrays import Array
 from ...runtime.cuda import cupy
+from ...runtime.foreign import Loan
 
 #: Takes the image, the weights and any array for the result.
 Run = Callable[[Array, Array, Any], Array]
@@ -22,14 +23,14 @@ _ATOMS = {str, int, float, bool, type(None)}
 _known: Bounded[object, tuple[Run | None]] = Bounded(512)
 
 
-def on_gpu(array: Any, name: str, *, small: bool = False) -> Array:
+def on_gpu(loan: Loan, array: Any, name: str, *, small: bool = False) -> Array:
     """A CuPy array. One that is `small`, as weights are, may also come from the host."""
     if isinstance(array, cupy().ndarray):
         return array
-    if not small:
-        foreign.require_gpu_array(array, name)
+    if not small or foreign.is_gpu_array(array):
+        return loan.view(array, name)
     try:
-        return cupy().asarray(array)
+        return cupy().asarray(foreign.resolved(array))
     except (TypeError, ValueError) as error:
         raise ArgumentTypeError(f"{name} must be an array of numbers: {error}") from None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 from dataclasses import replace
@@ -15,7 +16,8 @@ from ...candidates import registry
 from ...candidates.direct import stencil
 from ...candidates.direct.stencil import Stencil
 from ...candidates.fft.solver import Fourier
-from ...errors import ArgumentTypeError
+from ...candidates.repairing import doubt_of, mended
+from ...errors import ArgumentTypeError, UnsupportedError
 from ...policy import Policy, parse_size
 from ...problem import Shape, ceil_div
 from ...program.edges import Edges
@@ -25,7 +27,7 @@ from ...program.kernels import THREADS, KernelCall, Source, divisor
 from ...program.steps import Kernel, Program
 from ...runtime.arrays import Array, Form
 from ...runtime.cuda import cupy
-from ...tuning.audition import Ready
+from ...tuning.audition import Audition, Ready
 from ...tuning.choice import Choice
 from ...tuning.modes import Tuner
 from .job import Job
@@ -109,31 +111,41 @@ class Filter:
 
     def _with_edges(self, edges: Edges, calls: int) -> Ready:
         """The best candidate that can do the edges, as ranked on the problem without them."""
-        p, audition = self._problem, self._tuner.audition(self._problem, PLAIN)
-        solver: Stencil | Fourier = self._stencils[0]
-        choice, review_after = Choice(solver.name, 0, None, "estimated", ()), None
+        audition = self._tuner.audition("forward", self._problem, PLAIN)
+        first = self._stencils[0]
+        choice, review_after = Choice(first.name, 0, None, "estimated", ()), None
         if not edges.exact:  # which leaves nothing to choose
-            ready = self._tuner.choose("forward", p, PLAIN, calls)
-            able = (Stencil,) if edges.sparse else (Stencil, Fourier)
+            ready = self._tuner.choose("forward", self._problem, PLAIN, calls)
+            review_after = ready.review_after
             for trial in (each for each in ready.choice.ranking if not each.dropped):
                 found = registry.known(trial.name)
-                if found and not found.rewrites and isinstance(found.solver, able):
-                    solver, choice = (
-                        found.solver,
-                        replace(ready.choice, name=trial.name, time=trial.time),
-                    )
-                    break
-            review_after = ready.review_after
-        # A review that changes nothing keeps the executable, and so its replays.
-        shared, key = audition.context.executables, (self._token, solver)
-        paired = edges.exact and self._job.paired
-        if (executable := shared.get(key)) is None:
-            program = (
-                self._line(edges) if paired else solver.lower(p, PLAIN, audition.builder, edges)
-            )
+                if found and not found.rewrites and isinstance(found.solver, Stencil | Fourier):
+                    with contextlib.suppress(UnsupportedError):
+                        executable = self._executable(found.solver, edges, audition)
+                        workspace = executable.program.workspace
+                        choice = replace(
+                            ready.choice, name=trial.name, time=trial.time, workspace=workspace
+                        )
+                        return Ready(choice, executable, review_after)
+        if edges.exact and self._job.paired:
+            choice = replace(choice, name="line")
+        return Ready(choice, self._executable(first, edges, audition), review_after)
+
+    def _executable(
+        self, solver: Stencil | Fourier, edges: Edges, audition: Audition
+    ) -> Executable:
+        """A review that changes nothing keeps it, and so its replays."""
+        p, shared, key = self._problem, audition.context.executables, (self._token, solver)
+        executable: Executable | None = shared.get(key)
+        if executable is None:
+            if edges.exact and self._job.paired:
+                program = self._line(edges)
+            else:
+                program = solver.lower(p, PLAIN, audition.builder, edges)
+            if doubt := doubt_of(program, p, audition.policy):
+                program = mended(program, p, PLAIN, doubt, edges)
             executable = shared[key] = Executable(program, audition.context, replay=True)
-        name, workspace = "line" if paired else choice.name, executable.program.workspace
-        return Ready(replace(choice, name=name, workspace=workspace), executable, review_after)
+        return executable
 
     def _line(self, edges: Edges) -> Program:
         job, source = self._job, Source.beside(__file__, "line.cu", "float64", **edges.macros)

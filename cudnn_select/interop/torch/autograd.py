@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .runner import runner_for
-from .task import Task, Tensor
+from . import precision, private
+from .runner import operator_of, runner_for
+from .task import Spec, Task, Tensor
 
 
 class Passes(NamedTuple):
@@ -19,7 +20,8 @@ class Passes(NamedTuple):
     theirs: frozenset[str] = frozenset()
 
     def run(self, pass_: str, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
-        runner = runner_for(self.task._replace(pass_=pass_, bias=bias is not None))
+        task = self.task._replace(pass_=pass_, bias=bias is not None)
+        runner = runner_for(precision.like_pytorch(task))
         return (runner.run_theirs if pass_ in self.theirs else runner.run)(a, b, bias)
 
 
@@ -44,6 +46,11 @@ def gradients(
     )
 
 
+def _pytorchs(spec: Spec, pass_: str, a: Tensor, b: Tensor) -> Tensor:
+    like = None if pass_ == "forward" else a.new_empty(spec.shape_of_gradient(pass_))
+    return operator_of(pass_, spec, a, b, None, like)()
+
+
 class _Pass(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -56,6 +63,8 @@ class _Pass(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
         (a, b), apply = ctx.saved_tensors, functools.partial(eager, ctx.passes)
+        if private.is_being_compiled():  # by compiled autograd, which must see every operator
+            apply = functools.partial(_pytorchs, ctx.passes.task.spec)
         g = g.contiguous(memory_format=ctx.passes.task.spec.memory_format)
         return *gradients(apply, ctx.pass_, a, b, g, ctx.needs_input_grad), None, None
 

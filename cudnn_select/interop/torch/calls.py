@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import is_autocast_enabled, is_grad_enabled
@@ -80,8 +81,22 @@ def per_axis(value: Ints, rank: int) -> Shape:
     return values * rank if len(values) == 1 else values
 
 
-def _prefers_channels_last(tensor: Tensor) -> bool:
-    return tensor.dim() > 3 and tensor.stride(1) == 1 and tensor.stride(2) > 1
+def _plain_ints(values: Shape) -> Shape:
+    """NumPy's integers become Python's. Anything else is left for the layer to refuse."""
+    return tuple(int(each) if isinstance(each, np.integer) else each for each in values)
+
+
+def _suggests_channels_last(tensor: Tensor) -> bool:
+    """As PyTorch judges it: the strides rise from the channels, through the axes, to the batch."""
+    if tensor.dim() < 4 or tensor.stride(1) == 0:
+        return False
+    least = 0
+    for axis in (1, *range(tensor.dim() - 1, 1, -1), 0):
+        size, stride = tensor.shape[axis], tensor.stride(axis)
+        if stride < least or (axis == 0 and least == tensor.stride(1)):
+            return False
+        least = stride * size
+    return True
 
 
 class Form(NamedTuple):
@@ -126,6 +141,10 @@ def form_of(x: Tensor, w: Tensor, bias: Tensor | None, a: Arguments) -> Form | N
     if len(stride) != a.rank:
         return None
     shape = (*x.shape[:2], *(size + more for size, more in zip(x.shape[2:], extra, strict=True)))
-    geometry = stride, padding, dilation, per_axis(a.output_padding, a.rank)
-    last = _prefers_channels_last(x) or _prefers_channels_last(w)
-    return Form(Spec(shape, tuple(w.shape), *geometry, a.groups, a.transposed, last), dtype, extra)
+    more = per_axis(a.output_padding, a.rank)
+    geometry = _plain_ints(stride), _plain_ints(padding), _plain_ints(dilation), _plain_ints(more)
+    (groups,) = _plain_ints((a.groups,))
+    # With cuDNN, PyTorch gives float64 results channels first.
+    last = dtype != torch.float64 and (_suggests_channels_last(x) or _suggests_channels_last(w))
+    spec = Spec(shape, tuple(w.shape), *geometry, groups, a.transposed, last)
+    return Form(spec, dtype, extra)

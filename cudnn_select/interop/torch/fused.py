@@ -13,7 +13,7 @@ import torch
 
 from ...calls.prepared import Prepared
 from ...lowlevel.driver import relaxed_capture
-from ...problem import ALIGNMENT, dense_strides, round_up
+from ...problem import dense_strides, round_up
 from ...program.bias import bias_gradient
 from ...program.executable import Addresses, Executable
 from ...program.kernels import INDEX_LIMIT
@@ -23,7 +23,7 @@ from ...runtime.context import current_context, this_thread
 from ...runtime.memory import WORKSPACE_ALIGNMENT
 from . import casts, private
 from .calls import Convolver
-from .runner import NO_MEMORY, Runner
+from .runner import NO_MEMORY, Runner, is_addressable
 from .task import Tensor, dtype_name
 
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
@@ -60,6 +60,7 @@ class Fused:
         self._x = spec.x_shape, dense_strides(spec.x_shape, spec.channels_last), dtype
         self._y, self._bias = (y_shape, forward.strides, dtype), (y_shape[1:2], (1,), w.dtype)
         self._w, self._narrow_w = ((spec.w_shape, w.stride(), each) for each in (w.dtype, dtype))
+        self._saved = spec.x_shape, spec.w_shape, dtype, dtype, self._index, self._index
         self._theirs = tuple(name in theirs for name in ("backward_data", "backward_filter"))
         self._executables: dict[tuple[object, _Needed], Executable] = {}
 
@@ -119,7 +120,7 @@ class Fused:
         if not private.is_transformed() and private.current_device() == self._index:
             if self._copies_x:
                 x = x.to(self._dtype).contiguous(memory_format=self._format)
-            if _ordinary(x, w) and (bias is None or _ordinary_bias(bias)):
+            if is_addressable(x) and is_addressable(w) and (bias is None or _ordinary_bias(bias)):
                 try:
                     if not torch.is_grad_enabled():
                         return self.forward(x, w, bias)[0]
@@ -139,11 +140,12 @@ class Fused:
         """None if this is PyTorch's to run."""
         if type(g) is not Tensor or not private.has_storage(g) or private.is_pytorchs_to_run():
             return None
-        # Hooks on saved tensors may hand them back in another order.
+        # Since they were saved, they may have been given other data, or put in another order.
+        if (x.shape, w.shape, x.dtype, w.dtype, x.get_device(), w.get_device()) != self._saved:
+            return None
         if (g.stride(), x.stride(), w.stride()) != (self._y[1], self._x[1], self._w[1]):
             g, x, w = (each.contiguous(memory_format=self._format) for each in (g, x, w))
-        g_at, x_at, w_at = g.data_ptr(), x.data_ptr(), w.data_ptr()
-        if (g_at | x_at | w_at) % ALIGNMENT or g.is_neg() or x.is_neg() or w.is_neg():
+        if not (is_addressable(g) and is_addressable(x) and is_addressable(w)):
             return None
         dx = dw = None
         if any(self._theirs):  # autograd casts such a filter gradient
@@ -160,7 +162,7 @@ class Fused:
         db = private.empty(*self._bias) if needed[2] else None
         if any(needed):
             written = [0 if each is None else each.data_ptr() for each in (db, dw, dx)]
-            self._queue(needed, (x_at, w_at, g_at, *written))
+            self._queue(needed, (x.data_ptr(), w.data_ptr(), g.data_ptr(), *written))
         return dx, dw, db
 
     def pytorchs_backward(
@@ -179,12 +181,8 @@ class Fused:
         return dx, dw, db
 
 
-def _ordinary(a: Tensor, b: Tensor) -> bool:
-    return not ((a.data_ptr() | b.data_ptr()) % ALIGNMENT or a.is_neg() or b.is_neg())
-
-
 def _ordinary_bias(bias: Tensor) -> bool:
-    return bias.is_contiguous() and not bias.is_neg()
+    return bias.is_contiguous() and bool(bias.data_ptr()) and not bias.is_neg()
 
 
 class _Node(torch.autograd.Function):
@@ -199,10 +197,12 @@ class _Node(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
         (x, w), needed = ctx.saved_tensors, ctx.needs_input_grad[:3]
-        try:
-            found = None if torch.is_grad_enabled() else ctx.fused.backward(g, x, w, needed)
-        except NO_MEMORY:
-            found = None
+        found = None
+        if not (torch.is_grad_enabled() or private.is_being_compiled()):
+            try:  # noqa: SIM105 - `suppress` would cost every step a microsecond
+                found = ctx.fused.backward(g, x, w, needed)
+            except NO_MEMORY:
+                pass
         return *(found or ctx.fused.pytorchs_backward(g, x, w, ctx.parameter, needed)), None
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -32,17 +33,18 @@ def accelerate(
     algo: AlgoArgument = DEFAULT,
     time_budget: float = 1.0,
     cache: Cache | None = None,
-    strict_nan: bool = False,
+    strict_nan: bool = True,
+    allow_transforms: bool = False,
     every_size: bool = False,
 ) -> Model:
     """Let the model's convolutions use cudnn_select where it is measurably faster; return it.
 
     The model is changed in place, and keeps its classes, parameters and ``state_dict`` keys.
-    `algo`, `time_budget`, `cache` and `strict_nan` are those of `Conv2d`. Only a layer's first size
-    waits for a search, and later ones go as "adaptive", unless `every_size` is set.
+    The policy arguments are those of `Conv2d`. Only a layer's first size waits for a search, and
+    later ones go as "adaptive", unless `every_size` is set.
     """
     require_module(model)
-    accelerator = Accelerator(algo, time_budget, cache, strict_nan, every_size)
+    accelerator = Accelerator(algo, time_budget, cache, strict_nan, every_size, allow_transforms)
     for module in restore(model).modules():
         if not isinstance(module, private.SCRIPTED):
             Reach(module, accelerator).attach(root=module is private.uncompiled(model))
@@ -65,12 +67,14 @@ class StepTimes(NamedTuple):
     accelerated: float
 
 
-def _seconds(step: Callable[[], object], count: int) -> float:
-    private.synchronize()
+def _seconds(step: Callable[[], object], count: int, devices: set[int]) -> float:
+    for device in devices:
+        private.synchronize(device)
     began = time.perf_counter()
     for _ in range(count):
         step()
-    private.synchronize()
+    for device in devices:
+        private.synchronize(device)
     return (time.perf_counter() - began) / count
 
 
@@ -89,23 +93,25 @@ def trial(model: nn.Module, step: Callable[[], object]) -> StepTimes:
         )
     if not any(map(reach_of, model.modules())):
         accelerate(model)
-    paces = {reach.accelerator.pace for reach in map(reach_of, model.modules()) if reach}
+    accelerators = {reach.accelerator for reach in map(reach_of, model.modules()) if reach}
+    tensors = itertools.chain(model.parameters(), model.buffers())
+    devices = {private.current_device(), *(each.get_device() for each in tensors if each.is_cuda)}
 
     def timed(rests: bool, count: int) -> float:
-        for pace in paces:
-            pace.forced = pace.resting = rests
-        return _seconds(step, count)
+        for accelerator in accelerators:
+            accelerator.forced = rests
+        return _seconds(step, count, devices)
 
-    rests = None
     try:
         for each in (False, True):  # each side tunes
             timed(each, 2)
         rounds = [(timed(True, _STEPS), timed(False, _STEPS)) for _ in range(_ROUNDS)]
         times = StepTimes(*map(statistics.median, zip(*rounds, strict=True)))
-        rests = times.pytorch < times.accelerated
+        for accelerator in accelerators:
+            accelerator.rests |= dict.fromkeys(accelerator.tried, times.pytorch < times.accelerated)
     finally:
-        for pace in paces:
-            pace.conclude(rests)
+        for accelerator in accelerators:
+            accelerator.forced, accelerator.tried = None, set()
     return times
 
 

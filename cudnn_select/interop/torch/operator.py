@@ -10,7 +10,7 @@ from torch.fx import GraphModule
 
 from ...tuning.algo import AlgoArgument
 from ...tuning.cache import Cache
-from . import private
+from . import precision, private
 from .autograd import gradients
 from .calls import Arguments, form_of, pytorchs
 from .routes import FUNCTIONS_SEEN, get_ready
@@ -42,9 +42,8 @@ def _operator(
 ) -> Tensor:
     spec, (tf32, deterministic) = _spec(sizes, groups, transposed, channels_last), private.flags()
     flags = tf32 and a.dtype == torch.float32, deterministic, Settings(algo, time_budget, cache)
-    runner = runner_for(
-        Task(pass_, spec, dtype_name(a.dtype), a.get_device(), *flags, bias is not None)
-    )
+    task = Task(pass_, spec, dtype_name(a.dtype), a.get_device(), *flags, bias is not None)
+    runner = runner_for(precision.like_pytorch(task))
     if not private.is_pytorchs_to_run() and get_ready(runner, FUNCTIONS_SEEN):
         runner.if_due(1, runner.tune)
     return runner.run(a, b, bias)
@@ -53,7 +52,7 @@ def _operator(
 @_operator.register_fake
 def _(a: Tensor, b: Tensor, bias: Tensor | None, pass_: str, *described: Any) -> Tensor:
     spec = _spec(*described[:4])
-    shape = spec.x_shape if pass_ == "backward_data" else spec.w_shape
+    shape = spec.shape_of_gradient(pass_)
     if pass_ == "forward":
         shape = torch.convolution(a, b, None, *spec.geometry).shape
     return torch.empty(shape, dtype=a.dtype, device=a.device, memory_format=spec.memory_format)

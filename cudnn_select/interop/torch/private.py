@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
-from types import FrameType
+from types import FrameType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -35,10 +36,10 @@ is_capturing = _unwrapped("_cuda_isCurrentStreamCapturing")
 reserve = _unwrapped("_cuda_cudaCachingAllocator_raw_alloc")
 free = _unwrapped("_cuda_cudaCachingAllocator_raw_delete")
 synchronize = torch.cuda.synchronize
+is_tracing = _unwrapped("_is_tracing")
 cudnn_is_on = _unwrapped("_get_cudnn_enabled")
 has_storage = _unwrapped("_has_storage")
-#: True within a compiled call, even in the frames that Dynamo leaves alone.
-dynamo_is_watching = getattr(_C._dynamo.eval_frame, "get_eval_frame_callback", bool)
+_dynamo_is_watching = getattr(_C._dynamo.eval_frame, "get_eval_frame_callback", bool)
 top_function_mode: Callable[[], object] = torch.overrides._get_current_function_mode
 #: Takes a shape, strides and a dtype, and allocates on the current GPU without the dispatcher.
 empty: Callable[..., torch.Tensor] = _C._dynamo.guards._empty_strided_cuda
@@ -70,10 +71,15 @@ def is_transformed() -> bool:
     """Whether PyTorch must see each operator, as under a trace, vmap or forward-mode gradients."""
     return (
         is_pytorchs_to_run()
-        or _C._is_tracing()
+        or is_tracing()
         or _C._are_functorch_transforms_active()
         or _forward_ad._current_level >= 0
     )
+
+
+def is_being_compiled() -> bool:
+    """Whether this call is within a compiled one, even in a frame that Dynamo leaves alone."""
+    return torch.compiler.is_compiling() or bool(_dynamo_is_watching())
 
 
 def _waits_for_this_backward(frame: FrameType) -> bool:
@@ -119,6 +125,13 @@ def side_padding(layer: Any) -> Sequence[int]:
     return layer._reversed_padding_repeated_twice  # type: ignore[no-any-return]
 
 
+def geometry_of(layer: Any) -> Any:
+    """All that `_conv_forward` reads of its layer."""
+    names = "stride", "padding", "dilation", "groups", "padding_mode"
+    found = {name: getattr(layer, name) for name in names}
+    return SimpleNamespace(**found, _reversed_padding_repeated_twice=side_padding(layer))
+
+
 def shallow_copy(module: Any) -> Any:
     """The same tensors, but hooks and children that can be changed apart from the original's."""
     copy = object.__new__(type(module))
@@ -130,14 +143,48 @@ def children(module: Any) -> dict[str, Any]:
     return module._modules  # type: ignore[no-any-return]
 
 
-def drop_hooks(module: Any, kind: type) -> None:
-    """Those that are methods of a `kind`. Copying and fusing tools lose their handles."""
-    for hooks in (module._forward_pre_hooks, module._forward_hooks):
-        for key in [
-            k for k, hook in hooks.items() if isinstance(getattr(hook, "__self__", 0), kind)
-        ]:
+_HOOKS = "_forward_pre_hooks", "_forward_hooks"
+
+
+class Watcher:
+    """Its methods may be hooks that change no value."""
+
+
+def _watches(hook: object) -> bool:
+    return isinstance(getattr(hook, "__self__", None), Watcher)
+
+
+class Hooks(OrderedDict[int, Any]):
+    """A module's hooks, with a length that leaves out a `Watcher`'s.
+
+    PyTorch counts hooks to see whether they might change a result, and `make_graphed_callables`
+    refuses a module that has any.
+    """
+
+    def __len__(self) -> int:
+        return sum(not _watches(hook) for hook in self.values())
+
+    def __bool__(self) -> bool:
+        return bool(OrderedDict.__len__(self))
+
+
+def add_hooks(module: Any, before: Callable[..., None], after: Callable[..., None]) -> None:
+    for name in _HOOKS:
+        if not getattr(module, name):  # else the user's handles point to it
+            vars(module)[name] = Hooks()
+    module.register_forward_pre_hook(before)
+    module.register_forward_hook(after, always_call=True)
+
+
+def drop_hooks(module: Any) -> None:
+    """Those of a `Watcher`. Copying and fusing tools lose their handles."""
+    for name in _HOOKS:
+        hooks = getattr(module, name)
+        for key in [key for key, hook in hooks.items() if _watches(hook)]:
             del hooks[key]
             module._forward_hooks_always_called.pop(key, None)
+        if isinstance(hooks, Hooks) and not hooks:
+            vars(module)[name] = OrderedDict()
 
 
 def uncompiled(model: Any) -> Any:
@@ -265,6 +312,28 @@ def lower_to_order(operator: Any) -> None:
     def lower(tensor: Any, last: bool) -> Any:
         dense = _dense(tensor, last)
         return dense if isinstance(dense, ir.TensorBox) else ir.TensorBox(dense)
+
+    lowering.register_lowering(operator, type_promotion_kind=None)(lower)
+
+
+def calls_a_subgraph(node: Node) -> bool:
+    given = (each for each in node.all_input_nodes if each.op == "get_attr")
+    owner = node.graph.owning_module
+    return isinstance(node.target, torch._ops.HigherOrderOperator) and any(
+        isinstance(getattr(owner, str(each.target), None), GraphModule) for each in given
+    )
+
+
+def lower_to_lent(operator: Any) -> None:
+    """Have ``operator(tensor)`` be that tensor, as it was traced, in memory that is not reused."""
+    from torch._inductor import ir, lowering
+    from torch._inductor.virtualized import V
+
+    def lower(tensor: Any) -> Any:
+        constrain: Any = lowering.constrain_to_fake_tensor
+        tensor = ir.ExternKernel.realize_input(constrain(tensor, V.graph.current_node.meta["val"]))
+        V.graph.never_reuse_buffers.add(tensor.get_name())
+        return tensor if isinstance(tensor, ir.TensorBox) else ir.TensorBox(tensor)
 
     lowering.register_lowering(operator, type_promotion_kind=None)(lower)
 

@@ -11,6 +11,7 @@ import contextlib
 import functools
 import inspect
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -21,17 +22,17 @@ from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
 from ...bounded import Bounded
-from ...runtime import threads
 from . import private
 from .calls import PYTORCHS, Arguments, Convolver, kind_of
 from .functional import NO_KIND, hashable
-from .pace import Pace
 from .routes import Route, is_first, keep, route_for
 from .task import Settings, Tensor
 
 ATTRIBUTE = "_cudnn_select"
 
 _ORDINARY = nn.Conv1d, nn.Conv2d, nn.Conv3d
+#: These take another path under any function mode, with other results where they are masked.
+_SHY = nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention
 _MOST_SHARED, _MOST_OWN = 1024, 64  # routes
 _TAKEN_ON_TRUST = 256  # calls
 _CROWDING = 2**25  # bytes
@@ -48,23 +49,21 @@ class Accelerator:
 
     def __init__(self, *arguments: Any) -> None:
         self._arguments, self.settings = arguments, Settings.of(*arguments)
-        self.pace = Pace()
         self.routes: dict[object, Route] = {}
-        #: Layers that call the functions, and whether their hooks are off for a rest.
-        self.hooked: list[Reach] = []
-        self.parked = False
+        #: Whether steps are left to PyTorch, by whether gradients are on, as `trial` has found.
+        self.rests: dict[bool, bool] = {}
+        #: During a trial: the side that is being timed, and the kinds of step that have run.
+        self.forced: bool | None = None
+        self.tried: set[bool] = set()
+        #: Of a model that release 0.2 saved at rest, when it had taken its hooks off.
+        self.unhooked: list[Reach] = []
 
-    def begin_step(self, x: object) -> None:
-        self.pace.begin_step(x)
-        self.park(self.pace.resting)
-
-    def park(self, wanted: bool) -> None:
-        """Even idle hooks cost a layer several microseconds."""
-        if wanted != self.parked and (not wanted or threads.is_alone()):
-            self.parked = wanted
-            for reach in self.hooked:
-                if reach is not self.pace.leader and reach not in _thread.mode.watched:
-                    reach.hook(not wanted)
+    def is_resting(self) -> bool:
+        if self.forced is not None:
+            self.tried.add(torch.is_grad_enabled())
+            return self.forced
+        # A graph's replay costs the host nothing.
+        return self.rests.get(torch.is_grad_enabled(), False) and not private.is_capturing()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Accelerator, self._arguments
@@ -82,6 +81,10 @@ def _transposed_call(
     output_padding: Any = 0, groups: Any = 1, dilation: Any = 1,
 ) -> tuple[Any, ...]:  # fmt: skip
     return input, weight, bias, stride, padding, dilation, groups, output_padding
+
+
+def _wants_the_mode(reach: Reach | None) -> bool:
+    return reach is not None and not isinstance(reach.module, _SHY)
 
 
 class _Mode(TorchFunctionMode):
@@ -110,7 +113,8 @@ class _Mode(TorchFunctionMode):
 
     def follow(self) -> None:
         """Be on while the innermost module is watched, as far as other modes allow."""
-        if (wanted := bool(self.watched and self.watched[-1])) and not self.entered:
+        wanted = bool(self.watched) and _wants_the_mode(self.watched[-1])
+        if wanted and not self.entered:
             self.__enter__()  # type: ignore[no-untyped-call]
             self.entered = True
         elif self.entered and not wanted and private.top_function_mode() is self:
@@ -124,36 +128,39 @@ class _ThisThread(threading.local):
 
 
 _thread = _ThisThread()
+_hooking = threading.Lock()
 
 
-class Reach:
-    """Our hold on one module."""
+class Reach(private.Watcher):
+    """Our hold on one module. That owns it, so a model is freed as soon as it is dropped."""
 
     def __init__(self, module: nn.Module, accelerator: Accelerator) -> None:
-        self.module: Any = module
         self.accelerator, self.calls_directly = accelerator, False
         self.rank = next((i for i, each in enumerate(_ORDINARY, 1) if isinstance(module, each)), 0)
-        self._forget()
+        self._geometry = private.geometry_of(module) if self.rank else None
+        self._start(module)
 
-    def _forget(self) -> None:
+    def _start(self, module: nn.Module) -> None:
+        self._module: Callable[[], Any] = weakref.ref(module)
         self.routes: dict[object, Route] = {}
         self._seen: Bounded[object, bool] = Bounded(1024)
-        self._by_hook = False
         self._left: dict[object, int] = {}
+        self._inside: set[int] | None = set()  # threads; None once the hooks are off
+
+    @property
+    def module(self) -> Any:
+        return self._module()
 
     def __getstate__(self) -> dict[str, Any]:
-        kept = {
-            name: vars(self)[name] for name in ("module", "accelerator", "calls_directly", "rank")
-        }
-        return kept | {"parked": self.accelerator.parked and self in self.accelerator.hooked}
+        names = "module", "accelerator", "calls_directly", "rank", "_geometry"
+        return {name: getattr(self, name) for name in names}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        parked = state.pop("parked")
-        vars(self).update(state)
-        self._forget()
-        if parked:  # the copy's first convolution puts the hooks back
-            self.accelerator.hooked.append(self)
-            self.accelerator.parked = True
+        self._start(state.pop("module"))
+        parked = state.pop("parked", False)
+        vars(self).update({"_geometry": None} | state)
+        if parked:
+            self.accelerator.unhooked.append(self)
 
     def attach(self, root: bool = False) -> None:
         module, own, kind = self.module, vars(self.module), type(self.module)
@@ -165,15 +172,13 @@ class Reach:
         if self.rank and kind._conv_forward is _ORDINARY[self.rank - 1]._conv_forward:
             watches |= own.setdefault("_conv_forward", self.conv_forward) != self.conv_forward
         else:
-            watches |= isinstance(module, private.CONV_LAYER)
+            watches |= isinstance(module, (private.CONV_LAYER, *_SHY))
         if watches and private.uncompiled(module) is module:
-            self.hook(True)
+            self._hook()
 
-    def hook(self, wanted: bool) -> None:
-        private.drop_hooks(self.module, Reach)
-        if wanted and reach_of(self.module) is self:
-            self.module.register_forward_pre_hook(self.before)
-            self.module.register_forward_hook(self.after, always_call=True)
+    def _hook(self) -> None:
+        private.drop_hooks(self.module)
+        private.add_hooks(self.module, self.before, self.after)
 
     def state(self) -> Any:
         kind: Any = type(self.module)
@@ -197,9 +202,11 @@ class Reach:
         return getattr(model, "__prepare_scriptable__", lambda: model)()
 
     def conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        layer = self.module
-        if is_compiling() or private.dynamo_is_watching():
-            return type(layer)._conv_forward(layer, input, weight, bias)  # type: ignore[no-any-return]
+        if (layer := self._module()) is None:  # a clone of its __dict__ has outlived it
+            layer = self._geometry
+        if private.is_being_compiled():
+            plain: Callable[..., Tensor] = _ORDINARY[self.rank - 1]._conv_forward
+            return plain(layer, input, weight, bias)
         if (mode := _thread.mode).entered and mode.watched[-1:] != [None]:
             mode.watched.append(None)
             mode.follow()
@@ -208,13 +215,11 @@ class Reach:
             finally:
                 mode.watched.pop()
                 mode.follow()
-        pace, padding = self.accelerator.pace, layer.padding
+        padding = layer.padding
         if layer.padding_mode != "zeros":
             input, padding = F.pad(input, private.side_padding(layer), layer.padding_mode), 0
-        if pace.leader is self and not self._by_hook:
-            self.accelerator.begin_step(input)
         stride, dilation, groups = layer.stride, layer.dilation, layer.groups
-        if not (pace.resting or self._leaves(input)):
+        if not (self.accelerator.is_resting() or self._leaves(input)):
             given = self.rank, False, stride, padding, dilation, groups, 0
             if run := self.find(input, weight, bias, given):
                 return run(input, weight, bias)
@@ -233,31 +238,35 @@ class Reach:
         return False
 
     def before(self, module: nn.Module, args: tuple[Any, ...]) -> None:
-        if (
-            is_compiling()
-            or private.dynamo_is_watching()
-            or vars(module).get(ATTRIBUTE) is not self
-        ):
+        if private.is_being_compiled() or private.is_tracing():
             return
-        pace, mode = self.accelerator.pace, _thread.mode
-        if pace.leader is self and self._by_hook:
-            self.accelerator.begin_step(args[0] if args else None)
+        mode = _thread.mode
         # An interrupt skips the other hook, which leaves us on the list.
-        if not pace.resting and self not in mode.watched:
-            mode.watched.append(self)
-            mode.follow()
+        if reach_of(module) is not self or self in mode.watched or self.accelerator.is_resting():
+            return
+        with _hooking:
+            if self._inside is None:  # another thread has just taken the other hook off
+                return
+            self._inside.add(threading.get_ident())
+        mode.watched.append(self)
+        mode.follow()
 
     def after(self, module: Any, args: object, result: object) -> None:
         if is_compiling() or self not in (mode := _thread.mode).watched:
             return
         del mode.watched[mode.watched.index(self) :]
         mode.follow()
-        if (
-            not self.calls_directly
-            and result is not None
-            and not _names_a_convolution(module.__class__)
-        ):
-            private.drop_hooks(module, Reach)
+        if isinstance(module, _SHY):
+            is_idle = not any(_wants_the_mode(each) for each in mode.watched)
+        else:
+            is_idle = not (self.calls_directly or _names_a_convolution(module.__class__))
+        is_idle &= result is not None
+        with _hooking:
+            assert self._inside is not None
+            self._inside.discard(threading.get_ident())
+            if is_idle and not self._inside:
+                self._inside = None
+                private.drop_hooks(module)
         while mode.postponed and not mode.watched:
             contest = mode.postponed.pop(0)
             if result is not None:
@@ -290,15 +299,12 @@ class Reach:
             route = route_for((x, w, bias), arguments, settings, self._seen, True, later)
             if route is None:
                 return None
-            accelerator.pace.disturb()
             keep(accelerator.routes, key, route, _MOST_SHARED)
         for task in route.tasks:  # an equal layer may have made it
             is_first(task, self._seen)
-        if self.calls_directly and not self.routes and isinstance(self.module, private.CONV_LAYER):
-            accelerator.hooked += [self] * (self not in accelerator.hooked)
-        if accelerator.pace.leader is None:
-            accelerator.park(False)
-            accelerator.pace.leader, self._by_hook = self, _thread.mode.watched[-1:] == [self]
+        while accelerator.unhooked:
+            if (other := accelerator.unhooked.pop()).module is not None:
+                other._hook()
         return keep(self.routes, key, route, _MOST_OWN)  # type: ignore[no-any-return]
 
 
@@ -353,4 +359,4 @@ def _drop_ours(attributes: dict[str, Any]) -> None:
 
 def detach(module: nn.Module) -> None:
     _drop_ours(vars(module))
-    private.drop_hooks(module, Reach)
+    private.drop_hooks(module)

@@ -24,7 +24,7 @@ def _times(theirs: float, ours: float, measured: bool) -> _Cells:
 
 
 def _of_route(route: Route, reach: Reach) -> _Cells:
-    verdicts, rests = route.verdicts, reach.accelerator.pace.resting
+    verdicts, rests = route.verdicts, reach.accelerator.rests.get(route.with_gradients, False)
     origins = {each.origin for each in verdicts.values()}
     theirs = sum(each.theirs.device for each in verdicts.values())
     ours = theirs - sum(each.saving for name, each in verdicts.items() if name not in route.theirs)

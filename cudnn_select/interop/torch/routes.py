@@ -12,7 +12,7 @@ import torch
 
 from ...bounded import Bounded
 from ...errors import ArgumentError, ArgumentTypeError, UnsupportedError
-from . import autograd, private
+from . import autograd, precision, private
 from .calls import Arguments, Convolver, Form, form_of, pytorchs
 from .contest import Rival
 from .fused import fuse
@@ -81,6 +81,7 @@ class Route:
     def __init__(self, shape: tuple[int, ...], reason: str = "") -> None:
         self.shape, self.reason, self.uses_left = shape, reason, -1
         self.run: Convolver | None = None
+        self.with_gradients = torch.is_grad_enabled()
         self.tasks: list[Task] = []
         self.verdicts: dict[str, Verdict] = {}
         self.theirs, self.postponed = frozenset[str](), False
@@ -121,26 +122,22 @@ def route_for(
     tasks = [Task("forward", *stated, bias is not None)]
     tasks += [Task(name, *stated) for name in wanted if wanted[name] and torch.is_grad_enabled()]
     try:
-        runners = {task.pass_: runner_for(task) for task in tasks}
+        runner_for(tasks[0])
     except (ArgumentError, ArgumentTypeError):
         return None
-    route = Route(tuple(x.shape))
-    cases = {
-        name: Case(each, Rival(form.spec.channels_last))
-        for name, each in runners.items()
-        if contested
-    }
-    if later is not None and cases["forward"].waits(not seen.get(tasks[0].at_any_size)):
-        later.append(functools.partial(_judge, route, cases, seen))
+    route, rival = Route(tuple(x.shape)), Rival(form.spec.channels_last)
+    if later is not None and _waits(tasks[0], rival, seen):
+        later.append(lambda: _judge(route, _runners(tasks), rival, seen))
         route.uses_left, route.postponed = 1, True
         return route
-    route.tasks = tasks
+    runners = _runners(tasks)
+    route.tasks = [each.task for each in runners.values()]
     if contested:
-        _judge(route, cases, seen)
+        _judge(route, runners, rival, seen)
     else:
         route._pending = [(each, None) for each in runners.values() if get_ready(each, seen)]
     if not contested or is_worthwhile(route.verdicts.values()):
-        _connect(route, runners, form, tensors, arguments)
+        _connect(route, tasks[0], runners, form, tensors, arguments)
     if private.is_capturing():  # nothing could be measured
         route.uses_left, route._pending = 1, []
     elif route._pending:
@@ -148,8 +145,23 @@ def route_for(
     return route
 
 
-def _judge(route: Route, cases: dict[str, Case], seen: Bounded[object, bool]) -> None:
-    for name, case in cases.items():
+def _runners(tasks: list[Task]) -> dict[str, Runner]:
+    return {task.pass_: runner_for(precision.like_pytorch(task)) for task in tasks}
+
+
+def _waits(task: Task, rival: Rival, seen: Bounded[object, bool]) -> bool:
+    """Whether anything would be measured for it."""
+    if precision.would_measure(task):
+        return True
+    case = Case(runner_for(precision.like_pytorch(task)), rival)
+    return case.waits(not seen.get(case.runner.task.at_any_size))
+
+
+def _judge(
+    route: Route, runners: dict[str, Runner], rival: Rival, seen: Bounded[object, bool]
+) -> None:
+    for name, runner in runners.items():
+        case = Case(runner, rival)
         route.verdicts[name] = case.verdict(is_first(case.runner.task, seen))
         if not route.verdicts[name].final and case.runner.task.algo != "instant":
             route._pending.append((case.runner, case))
@@ -160,12 +172,13 @@ def _judge(route: Route, cases: dict[str, Case], seen: Bounded[object, bool]) ->
 
 def _connect(
     route: Route,
+    task: Task,
     runners: dict[str, Runner],
     form: Form,
     tensors: tuple[Tensor, Tensor, Tensor | None],
     arguments: Arguments,
 ) -> None:
-    passes = autograd.Passes(runners["forward"].task, route.theirs)
+    passes = autograd.Passes(task, route.theirs)
     convolve = functools.partial(autograd.eager, passes, "forward")
 
     def stepwise(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:

@@ -25,7 +25,7 @@ from ...tuning.cache import labelled
 from ...tuning.pacing import PACER
 from ...tuning.search.bench import FRUGAL
 from . import private, progress
-from .task import Task, Tensor
+from .task import Spec, Task, Tensor
 
 NO_MEMORY = torch.cuda.OutOfMemoryError, OutOfMemoryError
 
@@ -51,13 +51,20 @@ def as_host(device: int) -> Iterator[None]:
         yield
 
 
+def is_addressable(tensor: Tensor) -> bool:
+    """Whether its memory holds its values, aligned. A zero tensor of autograd's has none."""
+    at = tensor.data_ptr()
+    return bool(at) and not (at % ALIGNMENT or tensor.is_neg())
+
+
 def dense(tensor: Tensor, channels_last: bool) -> Tensor:
     """The tensor itself if a launch can take its address, and else a copy."""
     moved = tensor.movedim(1, -1) if channels_last else tensor
-    if moved.is_contiguous() and not (tensor.is_neg() or tensor.data_ptr() % ALIGNMENT):
+    if moved.is_contiguous() and is_addressable(tensor):
         return tensor
     strides = dense_strides(tensor.shape, channels_last)
-    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+    copy = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device)
+    return copy.copy_(tensor)
 
 
 class Runner:
@@ -87,6 +94,7 @@ class Runner:
             allow_tf32=task.tf32,
             deterministic=task.deterministic,
             strict_nan=task.settings.strict_nan,
+            allow_transforms=task.settings.allow_transforms,
             time_budget=task.settings.time_budget if seconds is None else seconds,
             cache=self.cache,
         )
@@ -130,7 +138,7 @@ class Runner:
         stated = as_pass(task.pass_), task.spec[:2], task.dtype, task.spec.channels_last, epilogue
         binding = Binding.of(layer._geometry, layer._tuner, *stated, False)
         with as_host(task.device):
-            return layer._tuner.audition(binding.problem, epilogue)
+            return layer._tuner.audition(binding.pass_, binding.problem, epilogue)
 
     @cached_property
     def estimate(self) -> float:
@@ -156,7 +164,7 @@ class Runner:
         self, a: Tensor, b: Tensor, bias: Tensor | None = None, residual: Tensor | None = None
     ) -> Tensor:
         """Ours, unless it has no engine or no room."""
-        if not (self._unsupported or private.is_pytorchs_to_run()):
+        if self._takes(a, b) and not (self._unsupported or private.is_pytorchs_to_run()):
             try:
                 return self.run_ours(a, b, bias, residual)
             except NO_MEMORY:
@@ -166,6 +174,14 @@ class Runner:
                 self._unsupported = True
         return self.run_theirs(a, b, bias, residual)  # which looks for a plan that fits
 
+    def _takes(self, a: Tensor, b: Tensor) -> bool:
+        """A tensor that was saved for the backward pass may since have been given other data."""
+        stated = self.dtype, self.task.device
+        return all(
+            (each.dtype, each.get_device()) == stated and each.shape == shape
+            for each, shape in zip((a, b), self.shapes, strict=False)
+        )
+
     def run_ours(
         self, a: Tensor, b: Tensor, bias: Tensor | None = None, residual: Tensor | None = None
     ) -> Tensor:
@@ -173,11 +189,8 @@ class Runner:
         if device != private.current_device():
             with torch.cuda.device(device):
                 return self.run_ours(a, b, bias, residual)
-        a, b, out = (
-            dense(a, last),
-            dense(b, last),
-            a.new_empty_strided(self.shapes[2], self.strides),
-        )
+        a, b = dense(a, last), dense(b, last)
+        out = a.new_empty_strided(self.shapes[2], self.strides)
         bias = None if bias is None else dense(bias, False)
         residual = None if residual is None else dense(residual, last)
         launch(self.prepared(), device, a, b, out, bias, residual)
@@ -200,14 +213,21 @@ class Runner:
         self, a: Tensor, b: Tensor, bias: Tensor | None, like: Tensor | None = None
     ) -> Callable[[], Tensor]:
         """PyTorch's own operator. That of a gradient needs a tensor `like` its result."""
-        pass_, geometry = self.task.pass_, self.task.spec.geometry
-        if pass_ == "forward":
-            return lambda: torch.convolution(a, b, bias, *geometry)
-        like = a.new_empty_strided(self.shapes[2], self.strides) if like is None else like
-        data = pass_ == "backward_data"
-        tensors, wanted = (a, like, b) if data else (b, a, like), [data, not data, False]
-        backward: Callable[..., list[Tensor]] = torch.ops.aten.convolution_backward.default
-        return lambda: backward(*tensors, None, *geometry, wanted)[not data]
+        if like is None and self.task.pass_ != "forward":
+            like = a.new_empty_strided(self.shapes[2], self.strides)
+        return operator_of(self.task.pass_, self.task.spec, a, b, bias, like)
+
+
+def operator_of(
+    pass_: str, spec: Spec, a: Tensor, b: Tensor, bias: Tensor | None, like: Tensor | None
+) -> Callable[[], Tensor]:
+    geometry = spec.geometry
+    if pass_ == "forward":
+        return lambda: torch.convolution(a, b, bias, *geometry)
+    data = pass_ == "backward_data"
+    tensors, wanted = (a, like, b) if data else (b, a, like), [data, not data, False]
+    backward: Callable[..., list[Tensor]] = torch.ops.aten.convolution_backward.default
+    return lambda: backward(*tensors, None, *geometry, wanted)[not data]
 
 
 def launch(

@@ -41,6 +41,9 @@ class Spec(NamedTuple):
             return torch.contiguous_format
         return torch.channels_last if len(self.stride) == 2 else torch.channels_last_3d
 
+    def shape_of_gradient(self, pass_: str) -> Shape:
+        return self.x_shape if pass_ == "backward_data" else self.w_shape
+
     @property
     def geometry(self) -> tuple[Shape, Shape, Shape, bool, Shape, int]:
         """As ``torch.convolution`` takes it."""
@@ -66,8 +69,9 @@ class Settings(NamedTuple):
     algo: str = algos.DEFAULT
     time_budget: float = 1.0
     cache: str = ""
-    strict_nan: bool = False
+    strict_nan: bool = True
     every_size: bool = False
+    allow_transforms: bool = False
 
     @classmethod
     def of(
@@ -75,16 +79,19 @@ class Settings(NamedTuple):
         algo: AlgoArgument,
         time_budget: float,
         cache: Cache | None,
-        strict_nan: bool = False,
+        strict_nan: bool = True,
         every_size: bool = False,
+        allow_transforms: bool | None = False,
     ) -> Settings:
         algos.by_pass(algo)
-        policy = Policy(time_budget=time_budget, strict_nan=strict_nan)
+        transforms = False if allow_transforms is None else allow_transforms
+        policy = Policy(time_budget=time_budget, strict_nan=strict_nan, allow_transforms=transforms)
         require_cache(cache)
         if not isinstance(every_size, bool):
             raise ArgumentTypeError(f"every_size must be True or False, not {every_size!r}")
         label = cache.label if cache else ""
-        return cls(algo_text(algo), policy.time_budget, label, policy.strict_nan, every_size)
+        switches = policy.strict_nan, every_size, policy.allow_transforms
+        return cls(algo_text(algo), policy.time_budget, label, *switches)
 
 
 class Task(NamedTuple):

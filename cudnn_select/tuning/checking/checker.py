@@ -10,17 +10,16 @@ import numpy as np
 from ...activations import FUNCTIONS
 from ...dtypes import tolerance
 from ...policy import Policy
-from ...problem import OPERANDS
 from ...program.epilogue import Epilogue
 from ...program.executable import Executable
 from ...program.kernels import Wide
-from ...program.steps import Cudnn, Flaw
-from ...runtime import streams
-from .reference import Readings, Sample, Values, dependents, relative_error
-from .scratch import CANCELLING_TOTAL, GUARD, POISON, Data, Scratch, over_range
+from ...program.steps import Cudnn, Flaw, Mend, Step
+from .reference import Readings, Sample, Values, relative_error
+from .scratch import CANCELLING_TOTAL, GUARD, Data, Scratch, over_range
+from .windows import Windows
 
 #: Raise it when the check grows stronger, so that earlier verdicts no longer count.
-VERSION = 1
+VERSION = 2
 
 _MARK = 1024  # an old value that no new one comes near
 _PLAINLY_WRONG = 0.1  # a relative error that no rounding explains
@@ -35,6 +34,10 @@ class _Try(NamedTuple):
     activation: str
 
 
+def _fuses_an_activation(step: Step) -> bool:
+    return isinstance(step, Cudnn) and bool(step.epilogue.activation)
+
+
 class Checker:
     """Runs programs on scratch tensors whose right result is known, whatever the caller has."""
 
@@ -46,15 +49,18 @@ class Checker:
 
     def flaw(self, executable: Executable) -> Flaw | None:
         """What is wrong with an executable that has the trial epilogue, if anything is."""
-        p, readings, last = self._problem, Readings(), executable.program.steps[-1]
+        p, readings, steps = self._problem, Readings(), executable.program.steps
         # An activation hides much. Ours can be turned off, and cuDNN's is seen from both sides.
-        linear = executable.linear() if p.activation else executable
-        fused = p.activation if isinstance(last, Cudnn) else ""
-        implausible = self._count_implausible(linear, readings, raised=bool(fused))
+        linear = executable.linear(mend=True) if p.activation else executable
+        # A repair would also hide an output that is never written, since that starts as NaN.
+        raw = executable.linear(mend=False) if isinstance(steps[-1], Mend) else linear
+        fused = p.activation if any(map(_fuses_an_activation, steps)) else ""
+        implausible = self._count_implausible(raw, readings, raised=bool(fused))
         changed = self._count_changed_guards(executable, readings)
-        trials = [self._try(linear, data, fused, readings) for data in self._kinds_of_data()]
+        trials = [self._try(raw, data, fused, readings) for data in self._kinds_of_data()]
         if p.activation or p.residual:
             trials.append(self._try(executable, "negated", p.activation, readings))
+        overflowing = self._try(linear, "overflowing", fused, readings) if p.rescales else None
         readings.fetch()
         self._sums |= {trial.data: trial.terms[0][1] for trial in trials}
         if changed:
@@ -65,13 +71,20 @@ class Checker:
         errors = {trial.data: self._error(trial) for trial in trials}
         error = max(errors.pop("random"), errors.pop("negated", 0))
         wrong = error > _PLAINLY_WRONG
-        if not wrong and self._policy.strict_nan and (reason := self._nan_goes_astray(executable)):
-            return Flaw(reason)
+        if not wrong and (flaw := self._beyond_its_window(linear)):
+            return flaw
         named = {"results": error} | {f"{data} sums": error for data, error in errors.items()}
         for what, error in named.items():
             if error >= self._allowed:
                 return Flaw(f"its {what} are {error:.1e} from float64", wrong, min(error, 1))
+        if overflowing and not np.isfinite(overflowing.actual).all():
+            return Flaw("it rounds its sums before alpha scales them", False, 1, repairable=True)
         return None
+
+    def _beyond_its_window(self, executable: Executable) -> Flaw | None:
+        if not self._policy.strict_nan:
+            return None
+        return Windows(self._scratch, self._sample, executable).flaw(self._policy)
 
     def _kinds_of_data(self) -> tuple[Data, ...]:
         """Cancelling magnifies any rounding, so it is asked only of sums wider than their terms."""
@@ -79,7 +92,7 @@ class Checker:
         return kinds[: 1 if self._problem.terms < _LONG_SUM else 2 + self._problem.number.narrow]
 
     def _count_implausible(
-        self, executable: Executable, readings: Readings, *, raised: bool, within: float = 1
+        self, executable: Executable, readings: Readings, *, raised: bool
     ) -> Values:
         """A bias that is `raised` lifts every output clear of an activation."""
         scratch, p, size = self._scratch, self._problem, executable.program.workspace
@@ -93,7 +106,7 @@ class Checker:
         if raised:
             scratch.fill_addend(scratch.bias, 2)
         out, centre = scratch.out, _MARK * (self._epilogue.beta + raised)
-        return readings.outliers(out.address, out.dtype, p.elements(p.written), centre, within)
+        return readings.outliers(out.address, out.dtype, p.elements(p.written), centre, 1)
 
     def _count_changed_guards(self, executable: Executable, readings: Readings) -> Values:
         out, size = self._scratch.out, executable.program.workspace
@@ -130,22 +143,3 @@ class Checker:
         sizes = np.abs(parts).sum(0) + CANCELLING_TOTAL * _FLOAT32_NOISE / self._allowed
         worst = float((np.abs(trial.actual - expected) / sizes).max())
         return worst if math.isfinite(worst) else 1
-
-    def _nan_goes_astray(self, executable: Executable) -> str | None:
-        """An engine's notes do not say whether it multiplies by zeros of its own, so we try it."""
-        scratch, p, readings, counts = self._scratch, self._problem, Readings(), []
-        shape = p.shape(OPERANDS[p.pass_][0])
-        for share in (0, 0.5, 1):  # the first corner, the centre and the last corner
-            offset, due = dependents(p, tuple(int(share * (size - 1)) for size in shape))
-            scratch.load("random")
-            streams.set_bytes(scratch.a.address + offset * p.itemsize, POISON, p.itemsize)
-            try:
-                found = self._count_implausible(executable, readings, raised=False, within=_MARK)
-            finally:
-                scratch.holds = None
-            counts.append((found, due * p.number.parts))
-        readings.fetch()
-        for (count,), due in counts:
-            if count > due or (count < due and p.activation):
-                return f"one NaN spoiled {count:.0f} outputs, not {due}, and strict_nan is True"
-        return None

@@ -77,18 +77,17 @@ struct Definition {
     Wide x[5], w[5], y[5];  // strides
     Wide size[3], out_size[3], kernel[3], stride[3], pad[3], dilation[3];
     Wide n, c, k;  // c and k within a group
-    Wide written, mirrored, terms, complex, conjugated;
+    Wide written, mirrored, terms, complex, conjugated, cropped;
 };
 
-// One output for each blockIdx.x, summed in float64 straight from the definition of a
-// convolution. The bias pointer holds the five indices of each output.
-KERNEL reference(Operands o, Definition p) {
-    __shared__ double sums[THREADS];
-    const Wide *at = (const Wide *)o.bias + 5 * blockIdx.x;
-    double sum = 0;
-    for (Wide term = blockIdx.y * THREADS + threadIdx.x; term < p.terms; term += gridDim.y * THREADS) {
-        Wide rest = term, x = 0, w = 0, y = 0;
-        bool held = true;
+// One product of an output's sum, straight from the definition of a convolution. Unless it is
+// `held`, its first input lies outside the tensor.
+struct Term {
+    Wide a, b;
+    bool held = true;
+
+    __device__ Term(const Definition &p, const Wide *at, Wide rest) {
+        Wide x = 0, w = 0, y = 0;
         for (int d = 2; d >= 0; --d) {
             const Wide extent = p.written == W ? p.out_size[d] : p.kernel[d], digit = rest % extent;
             rest /= extent;
@@ -101,14 +100,40 @@ KERNEL reference(Operands o, Definition p) {
             held &= p.written != X || in == at[2 + d];
             x += in * p.x[2 + d], w += tap * p.w[2 + d], y += out * p.y[2 + d];
         }
-        if (!held) continue;
         const Wide n = p.written == W ? rest : at[0];
         const Wide k = p.written == W ? at[0] : p.written == Y ? at[1] : at[1] / p.c * p.k + rest;
         const Wide c = p.written == Y ? rest : at[1] % p.c;
         x += n * p.x[0] + (k / p.k * p.c + c) * p.x[1];
         w += k * p.w[0] + c * p.w[1];
         y += n * p.y[0] + k * p.y[1];
-        const Wide a = p.written == X ? y : x, b = p.written == W ? y : w;
+        a = p.written == X ? y : x, b = p.written == W ? y : w;
+    }
+};
+
+#define FOR_EACH_TERM(term) \
+    for (Wide term = blockIdx.y * THREADS + threadIdx.x; term < p.terms; term += gridDim.y * THREADS)
+
+// These take one output for each blockIdx.x. The bias pointer holds the five indices of each.
+
+// Writes zeros over all that the output reads. What meets the padding counts, unless that is cropped.
+KERNEL clear_window(Operands o, Definition p) {
+    const int parts = 1 + p.complex;
+    FOR_EACH_TERM(i) {
+        const Term term(p, (const Wide *)o.bias + 5 * blockIdx.x, i);
+        for (int part = 0; part < parts; ++part) {
+            if (term.held) ((T *)o.in)[parts * term.a + part] = 0;
+            if (term.held || !p.cropped) ((T *)o.other)[parts * term.b + part] = 0;
+        }
+    }
+}
+
+// Sums it in float64.
+KERNEL reference(Operands o, Definition p) {
+    __shared__ double sums[THREADS];
+    double sum = 0;
+    FOR_EACH_TERM(i) {
+        const auto [a, b, held] = Term(p, (const Wide *)o.bias + 5 * blockIdx.x, i);
+        if (!held) continue;
         if (!p.complex) {
             sum += double(widen(o.in[a])) * widen(o.other[b]);
             continue;

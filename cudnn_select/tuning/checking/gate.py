@@ -11,7 +11,7 @@ from ...errors import CudnnError, OutOfMemoryError
 from ...policy import Policy
 from ...problem import Problem
 from ...program.executable import Executable
-from ...program.steps import Flaw
+from ...program.steps import Flaw, Program
 from ...runtime import memory
 from ..store.format1 import Key
 from ..store.verdicts import Finding, Verdicts
@@ -25,9 +25,7 @@ class Gate:
 
     def __init__(self, problem: Problem, key: Key, policy: Policy, verdicts: Verdicts) -> None:
         self._problem, self._policy, self._verdicts = problem, policy, verdicts
-        # The rest of a split batch may go to another engine when the bits must repeat.
-        self._subject = f"{checker.VERSION} {key.digest} {policy.deterministic}"
-        self._subject += " variable" * problem.variable
+        self._subject = f"{checker.VERSION} {key.digest} {problem.variable}"
         self.has_room = True
 
     def __enter__(self) -> Self:
@@ -57,18 +55,33 @@ class Gate:
     def _checker(self) -> Checker:
         return Checker(self.scratch, self._policy)
 
-    def known(self, candidate: Candidate) -> Finding | None:
-        return self._verdicts.get(f"{self._subject} {candidate.name}")
+    def _about(self, candidate: Candidate, program: Program) -> str:
+        """One name can stand for several programs, under other limits or in another release."""
+        return f"{self._subject} {candidate.name} {program.fingerprint}"
 
-    def flaw(self, candidate: Candidate, trial: Callable[[], Executable]) -> Flaw | None:
+    def known(self, candidate: Candidate, program: Program) -> Finding | None:
+        return self._verdicts.get(self._about(candidate, program))
+
+    def flaw(
+        self, candidate: Candidate, program: Program, trial: Callable[[], Executable]
+    ) -> Flaw | None:
         """`trial` makes it with the trial epilogue. Raises OutOfMemoryError if no check can run."""
-        if verdict := self.known(candidate):
+        verdict = self.known(candidate, program)
+        if verdict and verdict.stands:
             return verdict.flaw
         try:
-            flaw = self._checker.flaw(trial())
+            flaw = self._check(trial)
+        except OutOfMemoryError:
+            if verdict is None:
+                raise
+            return verdict.flaw
+        self._verdicts.put(self._about(candidate, program), Finding(flaw))
+        return flaw
+
+    def _check(self, trial: Callable[[], Executable]) -> Flaw | None:
+        try:
+            return self._checker.flaw(trial())
         except CudnnError as error:
             if memory.is_scarce():  # kernels load at their first launch
                 raise OutOfMemoryError("the GPU has no room to load its kernel") from error
             raise
-        self._verdicts.put(f"{self._subject} {candidate.name}", Finding(flaw))
-        return flaw

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ...dtypes import DTYPES
-from ...problem import OPERANDS, ROLES, Problem, Role, Shape, ceil_div, dense_strides, in_3d
+from ...problem import ROLES, Problem, Role, Shape, ceil_div, dense_strides, in_3d
 from ...program.epilogue import Epilogue
 from ...program.executable import launch_kernel
 from ...program.kernels import THREADS, KernelCall, Source, Wide
@@ -55,17 +55,16 @@ def sample_indices(problem: Problem) -> Values:
     return np.asarray(_places()[:count] * shape, np.int64)
 
 
-def reference_kernel(p: Problem, samples: int) -> KernelCall:
+def _over_terms(name: str, p: Problem, samples: int) -> KernelCall:
     pads = tuple(before for before, _ in p.padding)
     groups = [_strides(p, role) for role in ROLES]
     groups += [in_3d(axes) for axes in (p.size, p.out_size, p.kernel, p.stride)]
     groups += [in_3d(pads, 0), in_3d(p.dilation), (p.n, p.c // p.groups, p.k // p.groups)]
-    groups += [(ROLES.index(p.written), p.mirrored, _products(p), p.number.complex, p.conjugated)]
+    groups += [(ROLES.index(p.written), p.mirrored, _products(p))]
+    groups += [(p.number.complex, p.conjugated, p.cropped)]
     fields = tuple(Wide(value) for group in groups for value in group)
     grid = samples, min(256, ceil_div(_products(p), 16 * THREADS))
-    return KernelCall(
-        Source.beside(__file__, "checks.cu", p.number.real), "reference", grid, fields
-    )
+    return KernelCall(Source.beside(__file__, "checks.cu", p.number.real), name, grid, fields)
 
 
 class Readings:
@@ -98,13 +97,10 @@ class Sample:
     """Some of a problem's outputs. Each method takes device addresses."""
 
     def __init__(self, problem: Problem) -> None:
-        indices = sample_indices(problem)
+        indices, self._problem = sample_indices(problem), problem
         self._count = len(indices)
-        self._reference = reference_kernel(problem, self._count)
-        dtypes = (
-            DTYPES[each].real for each in (problem.dtype_of(problem.written), problem.bias_dtype)
-        )
-        self._pick, self._pick_bias = (over_range("pick", each, self._count) for each in dtypes)
+        self._reference = _over_terms("reference", problem, self._count)
+        self._pick_bias = over_range("pick", DTYPES[problem.bias_dtype].real, self._count)
         offsets = indices @ np.array(_strides(problem, problem.written))
         parts = problem.number.parts
         places = (
@@ -119,8 +115,18 @@ class Sample:
     def expected(self, readings: Readings, a: int, b: int) -> Values:
         return readings.of(self._reference, self._count, a, b, self._indices)
 
-    def outputs(self, readings: Readings, address: int) -> Values:
-        return readings.of(self._pick, self._count, address, self._offsets)
+    def __len__(self) -> int:
+        return self._count
+
+    def outputs(self, readings: Readings, address: int, which: range | None = None) -> Values:
+        p, which = self._problem, which or range(self._count)
+        pick = over_range("pick", DTYPES[p.dtype_of(p.written)].real, len(which))
+        return readings.of(pick, len(which), address, self._offsets + 8 * which.start)
+
+    def clear_windows(self, a: int, b: int, which: range) -> None:
+        """Write zeros over all that some of these outputs read."""
+        call = _over_terms("clear_window", self._problem, len(which))
+        launch_kernel(call, a, b, bias=self._indices + 5 * 8 * which.start)
 
     def biases(self, readings: Readings, address: int) -> Values:
         return readings.of(self._pick_bias, self._count, address, self._channels)
@@ -136,17 +142,3 @@ def relative_error(actual: Values, expected: Values) -> float:
         return math.inf
     overall = np.linalg.norm(difference) / max(float(np.linalg.norm(expected)), 1)
     return float(max(overall, difference.max() / 2 / max(np.abs(expected).max(), 1)))
-
-
-def dependents(p: Problem, where: Shape) -> tuple[int, int]:
-    """The offset of an element of the first input, and how many outputs depend on it."""
-    role = OPERANDS[p.pass_][0]
-    count = (p.k if role == "x" else p.c) // p.groups
-    for d, at in enumerate(where[2:]):
-        reaches = [tap * p.dilation[d] - p.padding[d][0] for tap in range(p.kernel[d])]
-        if role == "x":
-            outputs = (divmod(at - reach, p.stride[d]) for reach in reaches)
-            count *= sum(not rest and 0 <= out < p.out_size[d] for out, rest in outputs)
-        else:
-            count *= sum(0 <= at * p.stride[d] + reach < p.size[d] for reach in reaches)
-    return sum(i * step for i, step in zip(where, p.strides(role), strict=True)), count

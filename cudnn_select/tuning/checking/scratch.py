@@ -18,10 +18,12 @@ from ...runtime.context import current_context
 GUARD = 2**16  # bytes on each side of a buffer
 POISON = 0xFF  # a NaN in every dtype
 
-#: What the inputs hold. Random signs hide how a sum is rounded on its way; the last two show it.
-Data = Literal["random", "negated", "same-sign", "cancelling"]
+#: What the inputs hold. Random signs hide how a sum is rounded on its way; the next two show it.
+#: Those that are "overflowing" give sums which float16 holds only once alpha has scaled them.
+Data = Literal["random", "negated", "same-sign", "cancelling", "overflowing"]
 #: About what a same-sign sum comes to, and the magnitudes of a cancelling one's terms.
 SAME_SIGN_TOTAL, CANCELLING_TOTAL = 2**8, 2**12
+_OVERFLOWING_TOTAL = 80_000
 
 _HOARD = 2**28
 
@@ -78,6 +80,10 @@ class Scratch:
         self._workspace: Guarded | None = None
         for buffer in (self.a, self.b, self.bias):
             buffer.poison()
+        self.fill_addends()
+
+    def fill_addends(self) -> None:
+        p = self.problem
         added = [self.bias] * p.bias + [self.out] * p.accumulates + [self.residual] * p.residual
         for seed, buffer in enumerate(added, 2):
             self.fill_addend(buffer, seed)
@@ -100,6 +106,8 @@ class Scratch:
             elif data == "same-sign":
                 centre = math.sqrt(SAME_SIGN_TOTAL / self.problem.terms)
                 self.fill(buffer, seed, centre / 4, centre)
+            elif data == "overflowing":
+                self.fill(buffer, seed, 0, math.sqrt(_OVERFLOWING_TOTAL / self.problem.terms))
             else:
                 self._fill_exactly(buffer, seed, signed=buffer is self.b)
         self.holds = data

@@ -15,7 +15,7 @@ from ...problem import OPERANDS, ROLES, Problem
 from ...program.epilogue import Epilogue
 from ...program.executable import Executable
 from ...program.kernels import Source, text_of
-from ...program.steps import Flaw
+from ...program.steps import TRANSFORMS, Flaw
 from ...runtime import memory, once
 from ...runtime.compiler import compile_together
 from ...text import format_size
@@ -53,7 +53,7 @@ class GpuBench:
     def hopeless(self, candidate: Candidate, executable: Executable, best: float) -> str | None:
         """Why it cannot beat the `best` time, where that is plain without running it."""
         p, hardware, program = self.problem, self.builder.hardware, executable.program
-        shortcuts = {"TENSOR_CORE", "FFT", "WINOGRAD"} & set(program.notes)
+        shortcuts = {"TENSOR_CORE", *TRANSFORMS} & set(program.notes)
         if not shortcuts and (not p.number.double or isinstance(candidate.solver, Stencil)):
             work = max(p.flops, innermost(candidate.rewrites, p).flops)
             if work / hardware.rate(p.number.sums, False) > 2 * best:
@@ -91,7 +91,7 @@ class GpuBench:
         return timer.burst(self.scratch.work(executable), expected, 8e-4, 20)
 
     def flaw(self, candidate: Candidate, executable: Executable) -> Flaw | None:
-        return self.gate.flaw(candidate, lambda: executable)
+        return self.gate.flaw(candidate, executable.program, lambda: executable)
 
 
 def find_algorithms(problem: Problem, builder: Builder) -> tuple[Trial, ...]:

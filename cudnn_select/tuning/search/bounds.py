@@ -20,7 +20,7 @@ from ...errors import CudnnError, UnsupportedError, require
 from ...problem import OPERANDS, Problem, ceil_div, round_up
 from ...program.epilogue import Epilogue
 from ...program.executable import Executable
-from ...program.steps import Program
+from ...program.steps import TRANSFORMS, Program
 from ...runtime import memory, streams
 from ...runtime.context import current_context
 from ...runtime.memory import WORKSPACE_ALIGNMENT
@@ -118,7 +118,7 @@ class Bounds:
             return (
                 whole / _OWN_SHARE / builder.hardware.rate(p.dtype if tensor else "float32", tensor)
             )
-        pace = 1 / (_PARALLEL_RATE if notes & {"TENSOR_CORE", "FFT", "WINOGRAD"} else _SERIAL_RATE)
+        pace = 1 / (_PARALLEL_RATE if notes & {"TENSOR_CORE", *TRANSFORMS} else _SERIAL_RATE)
         pace = min(
             pace,
             _KNOB_SPREAD

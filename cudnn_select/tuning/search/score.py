@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from ...candidates.candidate import Candidate
+from ...candidates.registry import with_repair
 from ...errors import CudnnError, OutOfMemoryError, UnsupportedError
 from ...program.executable import Executable
 from ...program.steps import Flaw
@@ -184,6 +185,8 @@ class Search:
             with _Dropping(self, name):
                 if flaw := self.bench.flaw(self.candidates[name], self._executables[name]):
                     self.skip(name, flaw.reason)
+                    if flaw.repairable and (repaired := with_repair(self.candidates[name])):
+                        self.attempt(repaired)
                 else:
                     self.trials[name] = replace(self.trials[name], checked=True)
         return self.trials[name].checked

@@ -10,7 +10,7 @@ import hashlib
 import json
 import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -46,6 +46,7 @@ class Key:
     cudnn: int
     cuda: int  # the major version that cuDNN was built for
     environment: str
+    allow_transforms: bool = False  # beside strict_nan; without that they are allowed anyway
 
     @classmethod
     def of(cls, problem: Problem, policy: Policy, hardware: Hardware) -> Key:
@@ -53,16 +54,33 @@ class Key:
         settings = " ".join(
             f"{name}={os.environ[name]}" for name in _VARIABLES if name in os.environ
         )
-        software = version(), cudnn().cudnnGetCudartVersion() // 1000, settings
-        problem = problem.replace(variable=False) if problem.variable else problem  # one search
-        return cls(problem, allow_tf32, strict_nan, hardware.name, hardware.processors, *software)
+        cuda = cudnn().cudnnGetCudartVersion() // 1000
+        if problem.variable or problem.cropped:  # these cost every candidate about the same
+            problem = problem.replace(variable=False, cropped=False)
+        machine = hardware.name, hardware.processors, version(), int(cuda), settings
+        transforms = strict_nan and policy.allow_transforms
+        return cls(problem, allow_tf32, strict_nan, *machine, transforms)
+
+    @property
+    def takes_transforms(self) -> bool:
+        return self.allow_transforms or not self.strict_nan
+
+    def laxer(self) -> list[Key]:
+        """The keys of searches that had every candidate which this one allows."""
+        if not self.strict_nan:
+            return []
+        keys = [] if self.allow_transforms else [replace(self, allow_transforms=True)]
+        return [*keys, replace(self, strict_nan=False, allow_transforms=False)]
 
     def to_json(self) -> dict[str, Any]:
-        return _to_json(self, _KEY) | {"problem": problem_to_json(self.problem)}
+        added = {"allow_transforms": True} if self.allow_transforms else {}
+        return _to_json(self, _KEY) | added | {"problem": problem_to_json(self.problem)}
 
     @classmethod
     def from_json(cls, data: Any) -> Key:
-        fields = _record(data, "key", _KEY, strict=True)
+        is_later = isinstance(data, dict) and "allow_transforms" in data
+        types = _KEY | {"allow_transforms": bool} if is_later else _KEY
+        fields = _record(data, "key", types, strict=True)
         return cls(problem_from_json(fields.pop("problem")), **fields)
 
     @cached_property

@@ -20,7 +20,10 @@ _IN_MEMORY = 4096
 
 
 class Finding(NamedTuple):
+    """Another process's failure may have had a passing cause, so it does not stand."""
+
     flaw: Flaw | None
+    stands: bool = True
 
 
 def _digest(text: str) -> str:
@@ -41,9 +44,9 @@ class Verdicts:
                 text = file.read(2 * _LARGEST_FILE)
             line, _, _ = text[text.rindex(f"{digest} ".encode()) + len(digest) :].partition(b"\n")
             if (flaw := json.loads(line)) is not None:
-                reason, wrong, error = flaw
-                flaw = Flaw(str(reason), bool(wrong), float(error))
-            return self._recent.put(subject, Finding(flaw))
+                reason, wrong, error, repairable = flaw
+                flaw = Flaw(str(reason), bool(wrong), float(error), bool(repairable))
+            return self._recent.put(subject, Finding(flaw, stands=flaw is None))
         return None
 
     def put(self, subject: str, verdict: Finding) -> None:

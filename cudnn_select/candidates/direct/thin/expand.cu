@@ -11,6 +11,7 @@ constexpr int RUN = LAST ? 1 : 4;  // neighbouring pixels among a lane's sums
 struct Shared {
     uint2 weights[STEPS][CHANNELS / 8][32];
     int2 offsets[STEPS][4];
+    uint2 masks[STEPS][4];  // of the terms that exist, since a weight of zero would not stop a NaN
     float shifts[4][OWN_CHANNELS];
     unsigned window[WINDOW_WORDS];
 };
@@ -26,10 +27,11 @@ __device__ inline void prepare(const Operands &o, const Blend &blend, Shared &sh
     for (int round = 0; round < ROUNDS; ++round) {
         // Spare warps repeat the last one's work: with no branch, all the loads go out together.
         const int i = min(round * WARPS + int(threadIdx.x / 32), 2 * STEPS - 1), word = i * 4 + t;
-        unsigned words[CHANNELS / 8] = {};
+        unsigned words[CHANNELS / 8] = {}, mask = 0;
 #pragma unroll
         for (int half = 0; half < PER_WORD; ++half) {
             const Term term(word, half);
+            if (term.exists) mask |= PER_WORD == 1 ? ~0u : 0xffffu << 16 * half;
 #pragma unroll
             for (int n = 0; n < CHANNELS / 8; ++n) {
                 const int k = channel_of(g / 2, 2 * n + g % 2);
@@ -39,6 +41,7 @@ __device__ inline void prepare(const Operands &o, const Blend &blend, Shared &sh
 #pragma unroll
         for (int n = 0; n < CHANNELS / 8; ++n) (&shared.weights[i / 2][n][4 * g + t].x)[i % 2] = rounded(words[n]);
         if (!g) (&shared.offsets[i / 2][t].x)[i % 2] = Term(word, 0).offset;
+        if (!g) (&shared.masks[i / 2][t].x)[i % 2] = mask;
     }
     for (int i = threadIdx.x; i < CHANNELS; i += THREADS) {
         const int k = channel_of(i % 4, i / 4);
@@ -72,10 +75,15 @@ template <bool RAGGED> __device__ inline void work(const Operands &o, const Size
     for (int step = 0; step < STEPS; ++step) {
         const int2 offsets = shared.offsets[step][t];
         const unsigned *low = shared.window + start_of(first) + offsets.x, *high = shared.window + start_of(first) + offsets.y;
+        // Only a run that ends within a word, and the last step, hold pixels from outside the window.
+        const bool masked = TAPS_W * PADDED % PER_WORD || (WORDS % 8 && step == STEPS - 1);
+        const uint2 mask = masked ? shared.masks[step][t] : uint2{~0u, ~0u};
         unsigned left[OWN_PIXELS / 2][4];
 #pragma unroll
-        for (int j = 0; j < OWN_PIXELS; ++j)
-            left[j / 2][j % 2] = low[start_of(further(j))], left[j / 2][2 + j % 2] = high[start_of(further(j))];
+        for (int j = 0; j < OWN_PIXELS; ++j) {
+            left[j / 2][j % 2] = low[start_of(further(j))] & mask.x;
+            left[j / 2][2 + j % 2] = high[start_of(further(j))] & mask.y;
+        }
 #pragma unroll
         for (int n = 0; n < CHANNELS / 8; ++n) {
             const uint2 both = shared.weights[step][n][lane];

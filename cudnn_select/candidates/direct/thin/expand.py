@@ -38,7 +38,7 @@ class Expand(Thin):
         """Registers for a thread's arrays, and bytes of shared memory."""
         rows, steps = prod(self.tile) // self.warps // 8, ceil_div(window.words, 8)
         registers = rows * (self.channels // 4 + 2) + window.fetching[0]
-        return registers, 32 * steps * (self.channels + 1) + 4 * self.channels + window.nbytes
+        return registers, 32 * steps * (self.channels + 2) + 4 * self.channels + window.nbytes
 
     def kernel(self, p: Problem, epilogue: Epilogue, builder: Builder) -> KernelCall:
         sides = _sides(p)
@@ -57,9 +57,7 @@ class Expand(Thin):
         return sides.call("expand", macros, window.counts, grid, shared, builder, epilogue)
 
     def lower(self, p: Problem, epilogue: Epilogue, builder: Builder) -> Program:
-        builder.policy.require_lax_nan()  # what fills up a word meets a weight of zero
-        step = Kernel(self.kernel(p, epilogue, builder), epilogue=epilogue)
-        return Program((step,), notes=(*NOTES, "SPREADS_NAN"))
+        return Program((Kernel(self.kernel(p, epilogue, builder), epilogue=epilogue),), notes=NOTES)
 
 
 def shaped(sides: Sides, channels: int, pixels: int, warps: int, builder: Builder) -> Expand:

@@ -11,7 +11,7 @@ from ....errors import require
 from ....problem import Problem, Shape, ceil_div, crossed
 from ....program.epilogue import Epilogue
 from ....program.kernels import KernelCall, widest_vector
-from ....program.steps import WORKSPACE, Kernel, Program
+from ....program.steps import SPREADS_NAN, WORKSPACE, Kernel, Program
 from ....program.sums import summed
 from ...candidate import Builder, Chain
 from .sides import NOTES, Sides, Thin, fitting, numbers, require_room, resident
@@ -91,9 +91,9 @@ class Outer(Thin):
         return sides.call("outer", macros, window.counts, grid, shared, builder)
 
     def lower(self, p: Problem, epilogue: Epilogue, builder: Builder) -> Program:
-        builder.policy.require_lax_nan()  # a tile that overhangs multiplies inputs by zeros
         first = Kernel(self.kernel(p, epilogue, builder), out=WORKSPACE)
-        dtype, count, notes = p.dtype_of("w"), p.elements("w"), (*NOTES, "SPREADS_NAN")
+        dtype, count = p.dtype_of("w"), p.elements("w")
+        notes = *NOTES, SPREADS_NAN  # a tile that overhangs multiplies inputs by zeros
         return summed(first, dtype, count, first.call.grid[0], epilogue, notes)
 
 

@@ -146,13 +146,16 @@ def backend(
     algo: AlgoArgument = algos.DEFAULT,
     time_budget: float = 1.0,
     cache: Cache | None = None,
-    strict_nan: bool = False,
+    strict_nan: bool = True,
+    allow_transforms: bool | None = None,
 ) -> Backend:
     """A back end for torch.compile, with the policy arguments of `accelerate`.
 
     ``backend="cudnn_select"`` is this with its defaults. `mode` and `options` reach Inductor.
     """
-    return Backend(Settings.of(algo, time_budget, cache, strict_nan), cache)
+    return Backend(
+        Settings.of(algo, time_budget, cache, strict_nan, False, allow_transforms), cache
+    )
 
 
 DEFAULT = backend()

@@ -45,7 +45,7 @@ def _find(key: object, text: str, tensors: tuple[Tensor, ...], out: Tensor) -> _
         shapes = (tuple(each.shape) for each in (*tensors[:2], out))
         shape = dict(zip(OPERANDS[as_pass(task.pass_)], shapes, strict=True))
         task = task.with_spec(x_shape=shape["x"], w_shape=shape["w"])
-        task = task._replace(tf32=tf32 and task.dtype == "float32")
+        task = task._replace(tf32=tf32 and task.tf32)
         found = keep(_known, key, _Launch(runner_for(task), not deterministic), _MOST_KINDS)
     last = found.runner.task.spec.channels_last
     found.connect(all(dense(each, last and each.dim() > 1) is each for each in tensors))
@@ -63,14 +63,10 @@ def run(a: Tensor, b: Tensor, *rest: Tensor | str, out: Tensor) -> None:
     found.uses_left -= 1
     bias = more[0] if found.biased else None
     residual = more[-1] if len(more) > found.biased else None
-    at = (
-        a.data_ptr()
-        | b.data_ptr()
-        | out.data_ptr()
-        | (0 if residual is None else residual.data_ptr())
-    )
+    a_at, b_at = a.data_ptr(), b.data_ptr()  # 0 for a zero tensor of autograd's
+    at = a_at | b_at | out.data_ptr() | (0 if residual is None else residual.data_ptr())
     # A dispatch mode is no reason to stand back: PyTorch wraps each graph's first run in one.
-    if found.prepared and not at % ALIGNMENT and private.cudnn_is_on():
+    if found.prepared and a_at and b_at and not at % ALIGNMENT and private.cudnn_is_on():
         try:
             return launch(found.prepared, found.device, a, b, out, bias, residual)
         except NO_MEMORY:

@@ -9,6 +9,7 @@ from math import prod
 from torch.fx import Graph, Node
 
 from ....errors import ArgumentError, ArgumentTypeError
+from .. import precision
 from ..contest import Rival
 from ..runner import runner_for
 from ..task import Task
@@ -49,7 +50,11 @@ class Planner:
             biased = site.bias is not None or any(step in ("add", "sub") for step, _ in tail.steps)
             task = task._replace(bias=biased, alpha=tail.alpha, activation=tail.activation)
             task = task._replace(residual=tail.residual is not None)
-        case = Case(runner_for(task), Rival(site.task.spec.channels_last, share))
+        their_last = site.task.spec.channels_last
+        settle = precision.at_any_size if site.is_symbolic else precision.like_pytorch
+        # The evidence is of the bare pass, since that is all that PyTorch's operator runs.
+        task = task._replace(tf32=settle(site.task).tf32)
+        case = Case(runner_for(task), Rival(their_last, share))
         # A graph for changing sizes follows one for the first size, whose verdicts it can borrow.
         verdict = case.verdict(not (site.is_symbolic and case.known()))
         if not verdict.final:

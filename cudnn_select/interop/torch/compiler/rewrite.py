@@ -37,19 +37,25 @@ def _fake_result(
 
 
 @functools.cache
-def operators() -> tuple[Any, Any, object]:
-    """A pass, and a tensor in a memory order. They exist only to be lowered."""
+def operators() -> tuple[Any, Any, Any, object]:
+    """A pass, a tensor in a memory order, and a subgraph's input. They exist only to be lowered."""
     library: Any = torch.library.Library("cudnn_select", "FRAGMENT")  # type: ignore[no-untyped-call]
     library.define(
         "site(Tensor[] inputs, str task, bool last, Tensor? like, bool says_last) -> Tensor"
     )
     library.define("ordered(Tensor tensor, bool last) -> Tensor")
+    library.define("lent(Tensor tensor) -> Tensor")
+    lent = torch.ops.cudnn_select.lent.default
     site, ordered = torch.ops.cudnn_select.site.default, torch.ops.cudnn_select.ordered.default
     torch.library.register_fake(site, _fake_result, lib=library)
     torch.library.register_fake(ordered, lambda t, last: _in_order(t, t.shape, last), lib=library)
+    torch.library.register_fake(
+        lent, lambda t: t.new_empty_strided(t.shape, t.stride()), lib=library
+    )
+    private.lower_to_lent(lent)
     private.lower_to_call(site, launches.run)
     private.lower_to_order(ordered)
-    return site, ordered, library
+    return site, ordered, lent, library
 
 
 class _Rewriter:
@@ -202,6 +208,21 @@ class _Rewriter:
                     results[place] = self.emit(operators()[1], node, orders[node])
         output.args = (tuple(results),)
 
+    def guard_subgraphs(self) -> None:
+        """Inductor takes two things for granted of a subgraph's inputs, which we would upset.
+
+        `torch.cond` assumes the strides that they were traced with. And a nested region may return
+        one as it is, while the graph around it reuses that memory, as for a result of ours.
+        """
+        for node in list(filter(private.calls_a_subgraph, self._graph.nodes)):
+            with self._graph.inserting_before(node):
+                for given in filter(_is_computed_tensor, node.all_input_nodes):
+                    node.replace_input_with(given, self.emit(operators()[2], given))
+
+
+def _is_computed_tensor(node: Node) -> bool:
+    return node.op == "call_function" and isinstance(value(node), Tensor)
+
 
 def _needs_a_kernel(node: Node, last: bool) -> bool:
     tensor, base = value(node), node
@@ -222,4 +243,5 @@ def rewrite(graph: Graph, decisions: list[Decision], first_saved: int | None) ->
     copies = rewriter.gather() if movable else {}
     if first_saved is not None:
         rewriter.order_saved(first_saved, copies)
+    rewriter.guard_subgraphs()
     graph.lint()  # type: ignore[no-untyped-call]

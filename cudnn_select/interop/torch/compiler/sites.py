@@ -141,7 +141,9 @@ def _attach_tails(graph: Graph, sites: list[Site]) -> None:
 
     def longest(site: Site) -> Tail:
         assert site.task
-        scalable = not site.task.spec.transposed or site.task.spec.groups == 1
+        # A scale may take float16 weights out of their range, and is known only when it runs.
+        scalable = site.task.dtype != "float16"
+        scalable &= not site.task.spec.transposed or site.task.spec.groups == 1
         tail = tail_of(site.node, scalable, stored, claimed, place)
         crosses = any(place[site.node] < each < place[tail.end] for each in writes)
         return Tail(site.node) if crosses else tail

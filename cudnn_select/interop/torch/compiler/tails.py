@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
@@ -44,24 +43,43 @@ class Tail:
 
 @cache
 def _probe() -> Any:
-    """Every finite float16, and larger values."""
+    """Every float16, NaN and Inf among them, and values that are far larger and far smaller."""
     halves = np.arange(2**16, dtype=np.uint16).view(np.float16)
-    large = np.logspace(5, 38, 34)
-    return np.concatenate([halves[np.isfinite(halves)].astype(float), large, -large])
+    others = np.logspace(-300, 300, 1201)
+    with np.errstate(invalid="ignore"):
+        return np.concatenate([halves.astype(float), others, -others])
 
 
 @cache
 def _expected(name: str, slope: float) -> Any:
-    return activations.FUNCTIONS[name](_probe(), slope)
+    with np.errstate(all="ignore"):
+        return activations.FUNCTIONS[name](_probe(), slope)
+
+
+def _is(name: str, slope: float, values: Any) -> bool:
+    """Each value must be right to its own size, or `relu(x) + 1e-16` would pass for a ReLU."""
+    expected = _expected(name, slope)
+    with np.errstate(all="ignore"):
+        allowed = 1e-12 * np.abs(expected) + 1e-305
+        if name == "gelu":  # 1 + erf cancels
+            allowed += 1e-15 * np.abs(_probe())
+        near = np.isfinite(expected) & (np.abs(values - expected) <= allowed)
+    return bool((near | (values == expected) | (np.isnan(values) & np.isnan(expected))).all())
 
 
 def _identified(values: Any) -> Activation:
     slope = -float(values[np.flatnonzero(_probe() == -1)[0]])
-    for name in (*activations.NAMES, *[activations.LEAKY] * (0 < slope < 1)):
-        slope_of_it = slope * (name == activations.LEAKY)
-        if np.allclose(values, _expected(name, slope_of_it), rtol=1e-9, atol=1e-13):
-            return activations.argument(name, slope_of_it)
-    return None
+    if 0 < slope < 1 and _is(activations.LEAKY, slope, values):
+        return activations.LEAKY, slope
+    return next((name for name in activations.NAMES if _is(name, 0, values)), None)
+
+
+def _evaluated(node: Node, known: Mapping[Node, torch.Tensor]) -> torch.Tensor:
+    """In float64, but for truth values."""
+    stated: Any = node.target, *map_arg((node.args, node.kwargs), known.__getitem__)
+    target, arguments, options = stated
+    result: torch.Tensor = arguments[0] if name_of(node) == CAST else target(*arguments, **options)
+    return result.to(torch.bool if value(node).dtype == torch.bool else torch.float64)
 
 
 def _keeps_precision(node: Node, dtype: torch.dtype) -> bool:
@@ -92,9 +110,7 @@ def _activated(tail: Tail, dtype: torch.dtype, place: Mapping[Node, int]) -> Tai
                 break
             if not _keeps_precision(node, dtype):
                 break
-            stated: Any = node.target, *map_arg((node.args, node.kwargs), known.__getitem__)
-            target, arguments, options = stated
-            known[node] = arguments[0] if name_of(node) == CAST else target(*arguments, **options)
+            known[node] = _evaluated(node, known)
             closed = all(user in known for each in known if each is not node for user in each.users)
             if closed and value(node).dtype == dtype and (name := _identified(known[node].numpy())):
                 found = tail.through(*list(known)[1:], activation=name)
@@ -124,8 +140,9 @@ def _extended(tail: Tail, result: Any, scalable: bool, stored: Collection[Node])
         return None
     other = node.args[node.args[0] is tail.end]
     if isinstance(other, int | float):
-        fits = name == "mul" and tail.residual is None and other and math.isfinite(other)
-        return tail.through(node, alpha=tail.alpha * other) if fits else None
+        alpha = tail.alpha * other
+        fits = name == "mul" and tail.residual is None and 1e-30 < abs(alpha) < 1e30
+        return tail.through(node, alpha=alpha) if fits else None
     tensor = value(other)
     if other is tail.end or not isinstance(tensor, torch.Tensor) or tensor.device != result.device:
         return None
