@@ -57,6 +57,11 @@ def losing_nans(p, a, b):
     return np.nan_to_num(convolve(p, a, b), posinf=np.inf, neginf=-np.inf)
 
 
+def losing_negative_infs(p, a, b):
+    result = convolve(p, a, b)
+    return np.where(result == -np.inf, 0, result)
+
+
 def saturating(p, a, b):
     return np.clip(convolve(p, a, b), -65504, 65504)
 
@@ -102,6 +107,7 @@ def test_every_mode_passes_over_a_wrong_engine(cpu, options):
         (in_rounded_parts, {}, "its cancelling sums are"),
         (spreading_from_a_corner, {}, "it spreads a NaN"),
         (losing_nans, {}, "it loses a NaN"),
+        (losing_negative_infs, {}, "it loses a NaN or an Inf"),
         (saturating, {}, "it loses a NaN or an Inf"),
     ],
 )
@@ -300,6 +306,13 @@ def test_an_engine_that_spreads_a_nan_without_a_note_gets_a_repair(cpu, algo):
     case.host[0][0, 24, 2, 2] = case.a[0, 2, 2, 24] = np.nan
     assert_same_nans(case.run(conv), case.outward(convolve(p, *case.host[:2])), "float16")
     assert conv.choice().name.startswith("repair/" + name.partition(":")[0])
+
+
+@pytest.mark.parametrize("way", ["", "block1x2"])
+def test_a_pin_that_writes_zero_for_negative_inf_has_its_zeros_summed_again(cpu, way):
+    p = SMALL.replace(size=(9, 10), activation="tanh")
+    name, cpu.fault = first_precompiled(p, way), lambda *_: losing_negative_infs
+    assert Awkward(p, "inf").check(pinned(p, name, cache=Cache(None))).name == f"repair0/{name}"
 
 
 def test_a_transform_without_a_note_is_barred_as_one(cpu):

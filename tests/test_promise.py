@@ -54,7 +54,7 @@ def test_a_candidate_that_spreads_nans_is_repaired(way, p):
     conv = pinned(p, name := named(way, p))
     for kind in NOT_FINITE if way.startswith("fft") else KINDS:
         choice = Awkward(p, kind).check(conv)
-    assert (choice.name, "REPAIRED" in choice.ranking[0].notes) == (name, True)
+    assert (choice.name.endswith(name), "REPAIRED" in choice.ranking[0].notes) == (True, True)
     lax = pinned(p, name, strict_nan=False)
     assert "SPREADS_NAN" in Case(p).check(lax).ranking[0].notes
     with pytest.raises(AssertionError):  # noqa: PT012

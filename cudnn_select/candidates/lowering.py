@@ -43,14 +43,16 @@ from .rewrites.repair import Repair
 
 def lower(candidate: Candidate, p: Problem, epilogue: Epilogue, builder: Builder) -> Program:
     """Raises UnsupportedError or CudnnError if it cannot run, or if the policy bars it."""
-    rewrites = tuple(each for each in candidate.rewrites if not isinstance(each, Repair))
-    is_asked, solver = rewrites != candidate.rewrites, candidate.solver
-    candidate = Candidate(rewrites, solver)
+    asked = [each for each in candidate.rewrites if isinstance(each, Repair)]
+    rewrites = tuple(each for each in candidate.rewrites if each not in asked)
+    candidate = Candidate(rewrites, solver := candidate.solver)
     program = _lowered(candidate, p.replace(cropped=False) if p.cropped else p, epilogue, builder)
     doubt = doubt_of(program, p, builder.policy)
-    if is_asked:  # the check has found a flaw, so the candidate is trusted only with the sums
-        doubt |= Doubt.NANS | Doubt.RANGE if p.rescales else Doubt.NANS
-        return _repaired(candidate, p, epilogue, builder, doubt, Doubt.RANGE not in doubt)
+    if asked:
+        doubt |= Doubt.NANS | Doubt.ZERO if asked[0].zeros else Doubt.NANS
+        doubt |= Doubt.RANGE if p.rescales else Doubt(0)
+        if p.activation or doubt != Doubt.NANS:  # the check has found that it does those badly
+            return _repaired(candidate, p, epilogue, builder, doubt, keeps_alpha=not p.rescales)
     # A factor that comes with each launch is applied by the last kernel, to rounded sums.
     if p.variable and p.rescales and (rewrites or not solver.takes_epilogue):
         doubt |= Doubt.RANGE

@@ -41,11 +41,11 @@ def new_kinds(known: frozenset[str], strict_nan: bool) -> frozenset[str]:
     return missing | _NEED_REPAIR if strict_nan else missing - {REPAIR}
 
 
-def with_repair(candidate: Candidate) -> Candidate | None:
+def with_repair(candidate: Candidate, zeros: bool = False) -> Candidate | None:
     """None if it has one already."""
-    if repair.Repair() in candidate.rewrites:
+    if any(isinstance(each, repair.Repair) for each in candidate.rewrites):
         return None
-    return Candidate((repair.Repair(), *candidate.rewrites), candidate.solver)
+    return Candidate((repair.Repair(zeros), *candidate.rewrites), candidate.solver)
 
 
 def kinds_in(parts: Iterable[Rewrite | Solver]) -> set[str]:

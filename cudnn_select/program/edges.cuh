@@ -30,6 +30,7 @@ struct alignas(PARTS * sizeof(Real)) Value {
     Real at[PARTS];
 
     __device__ void conjugate() { at[COMPLEX] *= COMPLEX ? -1 : 1; }
+    __device__ bool is_nan() const { return at[0] != at[0] && at[COMPLEX] != at[COMPLEX]; }
     __device__ bool is_zero() const { return at[0] == 0 && at[COMPLEX] == 0; }
 };
 

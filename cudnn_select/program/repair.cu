@@ -4,7 +4,7 @@
 // With FINISHES, `sums` still lacks the epilogue, and every output is written. Without it, `sums`
 // is the finished result, and on finite data this kernel only reads it.
 //
-// NANS, INFS and RANGE say which values are doubted. A TEAM of 1 or THREADS sums each output.
+// NANS, INFS, ZERO and RANGE say which values are doubted. A TEAM of 1 or THREADS sums each output.
 
 #include "channels.cuh"
 #include "edges.cuh"
@@ -27,7 +27,7 @@ struct Repair {
     Channels channels;
 };
 
-constexpr int EACH = 4;  // loads in flight
+constexpr int EACH = 4, BATCH = 8 / PARTS;  // loads in flight: of the result, and of each input
 
 struct Sum {
     double at[PARTS];
@@ -40,13 +40,40 @@ struct Output {
     Wide at[5];
 
     __device__ Output(const Repair &s, Wide index) {
-        const auto pop = [&](int d) { at[d] = index % s.shape[d], index /= s.shape[d]; };
+        if (s.channels.small) locate(s, unsigned(index));  // which divides several times as fast
+        else locate(s, index);
+    }
+
+    template <typename Index> __device__ void locate(const Repair &s, Index index) {
+        const auto pop = [&](int d) { at[d] = index % Index(s.shape[d]), index /= Index(s.shape[d]); };
         if (s.channels_last) pop(1);
         pop(4), pop(3), pop(2);
         if (!s.channels_last) pop(1);
         at[0] = index;
     }
 };
+
+struct Walk {
+    Wide at, step;
+};
+
+// All the loads go out together. A first input that is not `held` is the border's fill.
+template <int N>
+__device__ inline void add_terms(Value &sum, const Operands &o, const Repair &s, Walk &a, Walk &b, bool held) {
+    Value left[N], right[N];
+#pragma unroll
+    for (int i = 0; i < N; ++i, a.at += a.step, b.at += b.step) {
+        left[i] = read_value<IMAGE>(o.in, held ? a.at : 0);
+        right[i] = read_value<WEIGHTS>(o.other, b.at);
+    }
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+        if (!held) left[i] = {{fill_of(o)}};
+        if (s.conjugate_a) left[i].conjugate();
+        if (s.conjugate_b) right[i].conjugate();
+        if (!is_negligible(right[i])) add_product(sum, left[i], right[i]);
+    }
+}
 
 // An output's terms at one position: over its channels, or for a filter gradient over the batch.
 __device__ inline Value terms_at(const Operands &o, const Repair &s, const Output &output, int position) {
@@ -71,30 +98,21 @@ __device__ inline Value terms_at(const Operands &o, const Repair &s, const Outpu
     Value sum = {};
     if (!exists || !(held || s.padded)) return sum;
 
-    Wide a, b, a_step, b_step;
+    Walk a, b;
     if (WRITTEN == Y) {
-        a = x + at[0] * s.x[0] + int(at[1]) / s.k * s.c * s.x[1], a_step = s.x[1];
-        b = w + at[1] * s.w[0], b_step = s.w[1];
+        a = {x + at[0] * s.x[0] + int(at[1]) / s.k * s.c * s.x[1], s.x[1]};
+        b = {w + at[1] * s.w[0], s.w[1]};
     } else if (WRITTEN == X) {
         const int first = int(at[1]) / s.c * s.k;
-        a = y + at[0] * s.y[0] + first * s.y[1], a_step = s.y[1];
-        b = w + first * s.w[0] + int(at[1]) % s.c * s.w[1], b_step = s.w[0];
+        a = {y + at[0] * s.y[0] + first * s.y[1], s.y[1]};
+        b = {w + first * s.w[0] + int(at[1]) % s.c * s.w[1], s.w[0]};
     } else {
-        a = x + (int(at[0]) / s.k * s.c + at[1]) * s.x[1], a_step = s.x[0];
-        b = y + at[0] * s.y[1], b_step = s.y[0];
+        a = {x + (int(at[0]) / s.k * s.c + at[1]) * s.x[1], s.x[0]};
+        b = {y + at[0] * s.y[1], s.y[0]};
     }
-    constexpr int BATCH = 8;
-    for (int first = 0; first < s.depth && (sum.at[0] == sum.at[0] || sum.at[COMPLEX] == sum.at[COMPLEX]); first += BATCH) {
-#pragma unroll
-        for (int i = first; i < first + BATCH; ++i) {
-            if (i >= s.depth) break;
-            Value left = held ? read_value<IMAGE>(o.in, a + i * a_step) : Value{{fill_of(o)}};
-            Value right = read_value<WEIGHTS>(o.other, b + i * b_step);
-            if (s.conjugate_a) left.conjugate();
-            if (s.conjugate_b) right.conjugate();
-            if (!is_negligible(right)) add_product(sum, left, right);
-        }
-    }
+    int left = s.depth;
+    for (; left >= BATCH && !sum.is_nan(); left -= BATCH) add_terms<BATCH>(sum, o, s, a, b, held);
+    for (; left && !sum.is_nan(); --left) add_terms<1>(sum, o, s, a, b, held);
     return sum;
 }
 
@@ -152,6 +170,7 @@ __device__ inline Sum direct_sum(const Operands &o, const Repair &s, const Outpu
 __device__ inline bool is_doubted(Real value, const Blend &blend) {
     const Real size = fabs(value), factor = fabs(blend.alpha);
     if (!blend.o.mend) return false;
+    if (ZERO && value == 0) return true;
     if (RANGE && factor > 16 && size < Real(0x1p-14)) return true;
     if (INFS || (RANGE && factor < 1)) return !(size - size == 0);
     return NANS && value != value;

@@ -23,6 +23,7 @@ class Doubt(Flag):
 
     NANS = auto()  # inputs were multiplied by zeros that are no part of the sum
     INFS = auto()  # a transform added and subtracted them
+    ZERO = auto()  # an engine writes it for -Inf
     RANGE = auto()  # the sums were rounded to float16 before they were scaled
 
 

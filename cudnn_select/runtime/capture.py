@@ -41,14 +41,19 @@ LOCK = threading.RLock()
 
 
 def is_capturing(stream: int) -> bool:
-    # The legacy default stream cannot be captured, and asking about it can spoil a capture.
+    # The legacy default stream cannot be captured, and asking about it can raise.
     return stream > 1 and bool(cupy().cuda.runtime.streamIsCapturing(stream))
 
 
 def capture_kind(stream: int) -> CaptureKind | None:
     if not is_capturing(stream):
         return None
-    return "non-blocking" if cupy().cuda.runtime.streamGetFlags(stream) & 1 else "blocking"
+    runtime = cupy().cuda.runtime
+    try:  # a captured stream cannot be asked for its flags
+        runtime.streamIsCapturing(runtime.streamLegacy)
+    except runtime.CUDARuntimeError:
+        return "blocking"
+    return "non-blocking"
 
 
 def current_capture(stream: int) -> Capture:

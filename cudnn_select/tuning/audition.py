@@ -211,10 +211,12 @@ class Audition:
         name = candidate.name
         try:
             executable, flaw, checked = self._as_pinned(candidate)
-            if flaw and (flaw.wrong or flaw.repairable) and (repaired := with_repair(candidate)):
-                with contextlib.suppress(*_REFUSALS):
-                    if (mended := self._as_pinned(repaired))[1] is None:
-                        name, (executable, flaw, checked) = repaired.name, mended
+            # Doubting zeros is slow on masked data, so only a pin gets that, and as a last resort.
+            for repaired in filter(None, (with_repair(candidate), with_repair(candidate, True))):
+                if flaw and (flaw.wrong or flaw.repairable):
+                    with contextlib.suppress(*_REFUSALS):
+                        if (mended := self._as_pinned(repaired))[1] is None:
+                            name, (executable, flaw, checked) = repaired.name, mended
             if flaw and flaw.wrong:
                 raise WrongResultError(flaw.reason)
         except OutOfMemoryError:

@@ -1,5 +1,7 @@
 """Each kind of candidate, pinned."""
 
+import re
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -30,7 +32,7 @@ def test_a_rewrite(kind, data):
     case = Case(p)
     name = first_precompiled(case.p, rewrites)
     choice = case.check(pinned(p, name))
-    assert (choice.name, choice.source) == (name, "pinned")
+    assert (re.sub("^repair0?/", "", choice.name), choice.source) == (name, "pinned")
 
 
 @settings(max_examples=60)

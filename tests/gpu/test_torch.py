@@ -217,7 +217,7 @@ def test_under_a_memory_fraction_one_search_serves_later_calls():
         warnings.simplefilter("ignore")
         seen, run = [], Strategy.run
         Strategy.run = lambda self: (seen.append("search"), run(self))
-        Runner.theirs = lambda *_: seen.append("theirs")
+        Runner.run_theirs = lambda *_: seen.append("theirs")
         x, w = torch.randn(64, 64, 56, 56, device="cuda"), torch.randn(64, 64, 3, 3, device="cuda")
         expected = torch.nn.functional.conv2d(x[:1].double(), w.double(), padding=1)
         room = torch.cuda.memory_reserved() + 400 * 2**20

@@ -24,7 +24,7 @@ def either_guard(request, monkeypatch):
     if request.param != "barred":
         monkeypatch.setattr(barred, "_BARS", ())
         monkeypatch.setattr(barred, "of_algorithm", lambda *_: None)
-        monkeypatch.setattr(barred, "spreads_nan", lambda *_: False)
+        monkeypatch.setattr(barred, "is_winograd", lambda *_: False)
     current_context().executables.clear()
     yield {"cache": Cache(None)}
     current_context().executables.clear()

@@ -17,7 +17,7 @@ GUARD = 1024
 launched = []  # the names of kernels and plans, and "graph" for a graph's launch
 overruns = []
 state = SimpleNamespace()
-_stream_flags = {}
+_non_blocking = set()
 _thread = threading.local()
 _numbers = itertools.count(3)
 _one_at_a_time = threading.RLock()
@@ -122,7 +122,8 @@ class Graph:
 class Stream:
     def __init__(self, non_blocking=False, ptr=None):
         self.ptr = next(_numbers) if ptr is None else ptr
-        _stream_flags[self.ptr] = int(non_blocking)
+        if non_blocking:
+            _non_blocking.add(self.ptr)
 
     def __enter__(self):
         self.outer, _thread.stream = get_current_stream(), self
@@ -154,6 +155,12 @@ def capture_of(stream):
 
 def get_default_memory_pool():
     return SimpleNamespace(free_all_blocks=lambda: None)
+
+
+def _is_capturing(stream):
+    if stream == 1 and not _non_blocking.issuperset(state.captures):
+        raise cuda.runtime.CUDARuntimeError("cudaErrorStreamCaptureImplicit")
+    return stream in state.captures
 
 
 def _end_capture(stream):
@@ -246,8 +253,8 @@ cuda = SimpleNamespace(
         streamCaptureModeGlobal=0,
         streamCaptureModeThreadLocal=1,
         streamCaptureModeRelaxed=2,
-        streamIsCapturing=lambda stream: stream in state.captures,
-        streamGetFlags=_stream_flags.get,
+        streamIsCapturing=_is_capturing,
+        streamLegacy=1,
         streamBeginCapture=lambda stream, _: state.captures.update({stream: Graph()}),
         streamEndCapture=_end_capture,
         graphInstantiate=_instantiate,

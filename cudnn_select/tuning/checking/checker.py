@@ -71,7 +71,7 @@ class Checker:
         errors = {trial.data: self._error(trial) for trial in trials}
         error = max(errors.pop("random"), errors.pop("negated", 0))
         wrong = error > _PLAINLY_WRONG
-        if not wrong and (flaw := self._beyond_its_window(linear)):
+        if not wrong and (flaw := self._beyond_its_window(linear, bool(fused))):
             return flaw
         named = {"results": error} | {f"{data} sums": error for data, error in errors.items()}
         for what, error in named.items():
@@ -81,10 +81,10 @@ class Checker:
             return Flaw("it rounds its sums before alpha scales them", False, 1, repairable=True)
         return None
 
-    def _beyond_its_window(self, executable: Executable) -> Flaw | None:
+    def _beyond_its_window(self, executable: Executable, fused: bool) -> Flaw | None:
         if not self._policy.strict_nan:
             return None
-        return Windows(self._scratch, self._sample, executable).flaw(self._policy)
+        return Windows(self._scratch, self._sample, executable).flaw(self._policy, fused)
 
     def _kinds_of_data(self) -> tuple[Data, ...]:
         """Cancelling magnifies any rounding, so it is asked only of sums wider than their terms."""

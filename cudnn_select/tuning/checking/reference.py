@@ -128,6 +128,11 @@ class Sample:
         call = _over_terms("clear_window", self._problem, len(which))
         launch_kernel(call, a, b, bias=self._indices + 5 * 8 * which.start)
 
+    def plant(self, a: int, value: float, which: range) -> None:
+        """Write `value` into the window of some of these outputs."""
+        call = _over_terms("plant", self._problem, len(which))
+        launch_kernel(call, a, bias=self._indices + 5 * 8 * which.start, epilogue=Epilogue(value))
+
     def biases(self, readings: Readings, address: int) -> Values:
         return readings.of(self._pick_bias, self._count, address, self._channels)
 

@@ -34,25 +34,28 @@ def _rounds(p: Problem, sampled: int) -> Iterator[range]:
 
 
 class Windows:
-    """Runs an executable whose own activation is off, with NaN or noise around some windows."""
+    """Runs an executable without our own activation, on NaN, Inf, or noise around some windows."""
 
     def __init__(self, scratch: Scratch, sample: Sample, executable: Executable) -> None:
         self._scratch, self._sample, self._readings = scratch, sample, Readings()
-        self._work, self._problem = scratch.work(executable), scratch.problem
+        self._problem, self._work = scratch.problem, scratch.work(executable)
+        self._rounds = list(_rounds(self._problem, len(sample)))
         self._is_repaired = REPAIRED in executable.program.notes
-        # A repair mends whatever spreads, so one look at it is enough.
-        self._rounds = list(_rounds(self._problem, len(sample)))[: 1 if self._is_repaired else None]
 
-    def flaw(self, policy: Policy) -> Flaw | None:
-        scratch, p = self._scratch, self._problem
+    def flaw(self, policy: Policy, fused: bool) -> Flaw | None:
+        """With an activation that is `fused`, -Inf has no need to come through."""
+        scratch = self._scratch
         for buffer in (scratch.bias, scratch.residual):
             streams.set_bytes(buffer.address, 0, buffer.size)
         try:
             noisy = [] if policy.takes_transforms else [self._amid_noise(self._rounds[0])]
-            fenced = [self._amid_nans(which) for which in self._rounds]
-            kept = [self._from_all(math.nan)]
-            if not (self._is_repaired or p.number.complex):  # a repair would sum every output
-                kept.append(self._from_all(math.inf))
+            # A repair mends whatever spreads, so one look at that is enough.
+            fenced = list(map(self._amid_nans, self._rounds[: 1 if self._is_repaired else None]))
+            kept = [self._from(math.nan)]
+            for value in (math.inf,) if fused else (math.inf, -math.inf):
+                # Where Inf is everywhere, a repair would sum every output, and so hide its loss.
+                places = self._rounds[:2] if self._is_repaired else [None]
+                kept += [self._from(value, which) for which in places]
         finally:
             scratch.holds = None
             scratch.fill_addends()
@@ -61,8 +64,10 @@ class Windows:
             return Flaw("it loses a NaN or an Inf, and strict_nan is True")
         if any(values.any() for values in noisy):
             return Flaw("zeros do not give zero, as in a transform, and allow_transforms is False")
-        spreads = any(values.any() for values in fenced)
-        spreads |= any((np.isnan(actual) != np.isnan(due)).any() for actual, due in kept)
+        spreads = any(each.any() for each in fenced)
+        # Whether a complex Inf becomes NaN depends on the order of its four products.
+        exact = kept[:1] if self._problem.number.complex else kept
+        spreads |= any((np.isnan(actual) != np.isnan(due)).any() for actual, due in exact)
         reason = "it spreads a NaN beyond its window, and strict_nan is True"
         return Flaw(reason, repairable=True) if spreads else None
 
@@ -89,10 +94,12 @@ class Windows:
         scratch.fill(scratch.b, 1, scale)
         return self._run(which)
 
-    def _from_all(self, value: float) -> tuple[Values, Values]:
-        """The sampled outputs and their direct sums, with `value` in all of the first input."""
+    def _from(self, value: float, which: range | None = None) -> tuple[Values, Values]:
+        """The sampled outputs and their direct sums, with `value` in some windows or in all."""
         scratch = self._scratch
-        scratch.fill(scratch.a, 0, 0, value)
+        scratch.fill(scratch.a, 0, 0, value if which is None else 0)
+        if which is not None:
+            self._sample.plant(scratch.a.address, value, which)
         scratch.fill(scratch.b, 1, 0, 1)
         due = self._sample.expected(self._readings, scratch.a.address, scratch.b.address)
         return self._run(), due
