@@ -19,7 +19,7 @@ pytestmark = pytest.mark.usefixtures("cpu")
 @given(problems(dtypes=("float16", "float64")))
 def test_the_float64_kernel_agrees_with_numpy(p):
     case, whole = Case(p), convolve(p, *Case(p).host[:2])
-    indices = tuple(reference.sample_indices(p).T)
+    indices = tuple(reference.sample_indices(p)[0].T)
     expected = whole.reshape(*whole.shape[:2], *in_3d(whole.shape[2:]))[indices]
     sample, readings = reference.Sample(p), reference.Readings()
     found = sample.expected(readings, case.a.data.ptr, case.b.data.ptr)
@@ -29,7 +29,7 @@ def test_the_float64_kernel_agrees_with_numpy(p):
 
 @given(problems())
 def test_the_sample_holds_the_first_and_last_corners(p):
-    shape, indices = p.shape(p.written), reference.sample_indices(p).tolist()
+    shape, indices = p.shape(p.written), reference.sample_indices(p)[0].tolist()
     assert [0] * 5 in indices
     assert [size - 1 for size in (*shape[:2], *in_3d(shape[2:]))] in indices
 
@@ -38,13 +38,24 @@ def test_the_sample_holds_the_first_and_last_corners(p):
 def test_a_cleared_window_is_just_what_its_output_reads(p):
     a, b = (cupy().full(p.elements(role), 1.0) for role in OPERANDS[p.pass_][:2])
     reference.Sample(p).clear_windows(a.data.ptr, b.data.ptr, range(1))
+    n, channel, *space = reference.sample_indices(p)[0][0]
+    at = n, channel, *space[-p.rank :]
     first, second = (
         np.ndarray(p.shape(role), float, flat.get(), strides=[8 * s for s in p.strides(role)])
         for role, flat in zip(OPERANDS[p.pass_], (a, b), strict=False)
     )
     ones = np.ones_like(first), np.ones_like(second)
-    assert convolve(p, first, ones[1]).flat[0] == convolve(p, ones[0], second).flat[0] == 0
-    assert (first == 0).sum() == convolve(p, *ones).flat[0]
+    assert convolve(p, first, ones[1])[at] == convolve(p, ones[0], second)[at] == 0
+    assert (first == 0).sum() == convolve(p, *ones)[at]
+
+
+@given(problems(dtypes=("float64",), strides=(1, 7), pads=(0, 20), ranks=(1, 2)))
+def test_the_sample_is_led_by_outputs_that_read_something(p):
+    terms = convolve(p, *(np.ones(p.shape(role)) for role in OPERANDS[p.pass_][:2]))
+    indices, count = reference.sample_indices(p)
+    reads = terms.reshape(*terms.shape[:2], *in_3d(terms.shape[2:]))[tuple(indices.T)] > 0
+    assert reads.tolist() == [True] * count + [False] * (len(reads) - count)
+    assert bool(count) == terms.any()
 
 
 def test_random_inputs_are_uniform_and_outliers_are_counted():

@@ -11,7 +11,6 @@ from cudnn_select.candidates.candidate import Candidate
 from cudnn_select.candidates.families import in_cudnn_order
 from cudnn_select.candidates.lowering import lower
 from cudnn_select.errors import UnsupportedError
-from cudnn_select.policy import Policy
 from cudnn_select.problem import PASSES
 from cudnn_select.program.epilogue import Epilogue
 from cudnn_select.program.steps import OUT, WORKSPACE, Kernel
@@ -140,8 +139,9 @@ class Planted:
 )
 def test_a_faulty_candidate_is_dropped(name, accumulates, reason):
     p = plain(n=8, dtype="float16", channels_last=True, scaled=True, accumulates=accumulates)
-    with Audition(p, Epilogue(), Policy(), Cache(None)).gate() as gate:
-        search = Search(GpuBench(gate, builder(), Effort(1)), Effort(1))
+    lax = builder(strict_nan=False)  # the engine behind them all may lose a -Inf
+    with Audition(p, Epilogue(), lax.policy, Cache(None)).gate() as gate:
+        search = Search(GpuBench(gate, lax, Effort(1)), Effort(1))
         search.attempt(Candidate((), Planted(name)))
         (faulty,) = search.finish().trials
         assert reason in faulty.dropped

@@ -231,7 +231,7 @@ def test_under_a_memory_fraction_one_search_serves_later_calls():
 
 def test_the_backward_pass_is_replayed_while_its_caller_waits():
     code = """
-        import torch
+        import time, torch
         from cudnn_select.interop.torch import conv2d
         from cudnn_select.program import replay
 
@@ -239,6 +239,7 @@ def test_the_backward_pass_is_replayed_while_its_caller_waits():
         g = torch.ones(8, 8, 1, 1, device="cuda")
         for _ in range(10):
             torch.autograd.grad(conv2d(x, w, algo="heuristic"), [x, w], g)
+        time.sleep(0.5)  # autograd's thread aborts a process that ends while it still tidies up
         print(len({id(replays()) for replays, _ in replay._recorded}))
     """
     assert in_new_process(code) == "2"

@@ -129,7 +129,7 @@ KERNEL clear_window(Operands o, Definition p) {
 
 // Writes alpha over one element of the first input that the output reads, if it finds one.
 KERNEL plant(Operands o, Definition p) {
-    for (Wide i = 0; i < 256 && threadIdx.x == 0 && blockIdx.y == 0; ++i) {
+    for (Wide i = 0; i < 1024 && threadIdx.x == 0 && blockIdx.y == 0; ++i) {
         const Term term(p, (const Wide *)o.bias + 5 * blockIdx.x, (p.terms / 2 + i) % p.terms);
         if (!term.held) continue;
         ((T *)o.in)[(1 + p.complex) * term.a] = narrow(Real(o.alpha));

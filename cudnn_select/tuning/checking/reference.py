@@ -22,6 +22,7 @@ Values = np.ndarray[Any, Any]
 _PLAUSIBLE = 64  # outputs are about 1
 _SAMPLES = 32, 1024
 _PRODUCTS = 16_000_000  # that a sample may cost
+_MOST_PAIRS = 2**16  # of outputs and taps along an axis, that are looked through
 
 
 def _shape(problem: Problem, role: Role) -> Shape:
@@ -46,13 +47,37 @@ def _places() -> Values:
     return np.where(kind < 0.15, 0, np.where(kind > 0.8, 1 - 2**-40, anywhere))
 
 
-def sample_indices(problem: Problem) -> Values:
-    """Five indices for each of some outputs. Complex ones give their two parts in turn."""
+def _with_terms(p: Problem, d: int) -> Values | None:
+    """The indices along a space axis of the result whose sums are not empty, unless all are."""
+    if p.out_size[d] * p.kernel[d] > _MOST_PAIRS:
+        return None
+    out, tap = np.indices((p.out_size[d], p.kernel[d]))
+    source = out * p.stride[d] + tap * p.dilation[d] - p.padding[d][0]
+    index = {"x": source, "w": p.kernel[d] - 1 - tap if p.mirrored else tap, "y": out}[p.written]
+    found: Values = np.unique(index[(source >= 0) & (source < p.size[d])])
+    return found if len(found) < p.shape(p.written)[2 + d] else None
+
+
+def sample_indices(problem: Problem) -> tuple[Values, int]:
+    """Five indices for each of some outputs, and how many at their head read the first input.
+
+    Complex ones give their two parts in turn.
+    """
     shape = np.array(_shape(problem, problem.written))
     count = max(_SAMPLES[0], min(_SAMPLES[1], _PRODUCTS // _products(problem)))
-    if prod(shape.tolist()) * problem.number.parts <= count:
-        return np.indices(tuple(shape)).reshape(5, -1).T.repeat(problem.number.parts, 0)
-    return np.asarray(_places()[:count] * shape, np.int64)
+    if is_whole := prod(shape.tolist()) * problem.number.parts <= count:
+        indices = np.indices(tuple(shape)).reshape(5, -1).T.repeat(problem.number.parts, 0)
+    else:
+        indices = np.asarray(_places()[:count] * shape, np.int64)
+    reads = np.ones(len(indices), bool)
+    for d in range(problem.rank):
+        if (wanted := _with_terms(problem, d)) is not None:
+            axis = 5 - problem.rank + d
+            if len(wanted) and not is_whole:  # much padding would leave few that show anything
+                shares = _places()[count // 2 : count, axis]
+                indices[count // 2 :, axis] = wanted[(shares * len(wanted)).astype(int)]
+            reads &= np.isin(indices[:, axis], wanted)
+    return np.concatenate([indices[reads], indices[~reads]]), int(reads.sum())
 
 
 def _over_terms(name: str, p: Problem, samples: int) -> KernelCall:
@@ -97,7 +122,8 @@ class Sample:
     """Some of a problem's outputs. Each method takes device addresses."""
 
     def __init__(self, problem: Problem) -> None:
-        indices, self._problem = sample_indices(problem), problem
+        self._problem = problem
+        indices, self.with_terms = sample_indices(problem)
         self._count = len(indices)
         self._reference = _over_terms("reference", problem, self._count)
         self._pick_bias = over_range("pick", DTYPES[problem.bias_dtype].real, self._count)
@@ -114,9 +140,6 @@ class Sample:
 
     def expected(self, readings: Readings, a: int, b: int) -> Values:
         return readings.of(self._reference, self._count, a, b, self._indices)
-
-    def __len__(self) -> int:
-        return self._count
 
     def outputs(self, readings: Readings, address: int, which: range | None = None) -> Values:
         p, which = self._problem, which or range(self._count)

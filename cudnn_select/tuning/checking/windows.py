@@ -39,7 +39,7 @@ class Windows:
     def __init__(self, scratch: Scratch, sample: Sample, executable: Executable) -> None:
         self._scratch, self._sample, self._readings = scratch, sample, Readings()
         self._problem, self._work = scratch.problem, scratch.work(executable)
-        self._rounds = list(_rounds(self._problem, len(sample)))
+        self._rounds = list(_rounds(self._problem, max(1, sample.with_terms)))
         self._is_repaired = REPAIRED in executable.program.notes
 
     def flaw(self, policy: Policy, fused: bool) -> Flaw | None:
