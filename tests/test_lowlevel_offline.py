@@ -8,6 +8,9 @@ import numpy as np
 import pytest
 
 from cudnn_select import lowlevel as ll
+from cudnn_select.lowlevel import cufft
+from cudnn_select.lowlevel.backend import Descriptor
+from cudnn_select.lowlevel.backend_enums import Attr
 from cudnn_select.lowlevel.native import Native, address
 from cudnn_select.problem import PASSES, dense_strides
 
@@ -121,3 +124,45 @@ def test_knobs_of_later_releases_have_names():
     config = ll.EngineConfig(7, ((ll.KnobType(900), 2), (ll.KnobType.TILEK, 1)))
     assert str(config) == "engine7:TILEK=1,UNKNOWN_900=2"
     assert ll.EngineConfig.parse(str(config)) == config
+
+
+@pytest.mark.parametrize(
+    ("activation", "mode"),
+    [
+        ("relu", "RELU"),
+        ("silu", "SWISH"),
+        ("gelu", "GELU"),
+        ("tanh", "TANH"),
+        ("sigmoid", "SIGMOID"),
+    ],
+)
+def test_an_activation_is_stated_in_cudnns_own_word(activation, mode, monkeypatch):
+    stated, set_ = [], Descriptor.set
+
+    def noted(descriptor, name, kind, *values):
+        if name == Attr.POINTWISE_MODE:
+            stated.extend(each.name for each in values)
+        return set_(descriptor, name, kind, *values)
+
+    monkeypatch.setattr(Descriptor, "set", noted)
+    x, w = (ll.TensorSpec(shape, "float16") for shape in ((1, 8, 4, 4), (8, 8, 1, 1)))
+    ll.Graph(ll.DeviceProfile.bundled(), "forward", x, w, x, activation=activation)
+    assert stated == [f"{mode}_FWD"]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "inverse", "kind", "direction"),
+    [
+        ("float32", False, "R2C", "FORWARD"),
+        ("float64", True, "Z2D", "INVERSE"),
+        ("complex64", False, "C2C", "FORWARD"),
+        ("complex128", True, "Z2Z", "INVERSE"),
+    ],
+)
+def test_a_transform_goes_the_way_that_it_is_asked_to(dtype, inverse, kind, direction, monkeypatch):
+    calls = {}
+    monkeypatch.setattr(cufft, "_call", lambda name, *given: calls.update({name: given}))
+    monkeypatch.setattr(cufft, "_destroy", bool)
+    cufft.Transform((8,), 1, dtype, inverse).launch(0, 256, 512, 768)
+    assert calls["cufftMakePlanMany"][-3] == cufft.CONSTANTS[f"CUFFT_{kind}"]
+    assert calls["cufftXtExec"][-1] == cufft.CONSTANTS[f"CUFFT_{direction}"]
