@@ -34,13 +34,17 @@ CASES = {
 SMALLEST = 2**22  # bytes; below this a copy is all launch overhead
 
 
+def _writes_the_result(step: Copy) -> bool:
+    return step.source.tensor.endswith("'")
+
+
 def seconds_beside_a_copy(step: Copy, plain: int, folded: int) -> tuple[float, float]:
     """The kernel's time, and that of a device copy that moves as many bytes."""
     size, stream = max(plain, folded), current_context().stream
     source, target = (memory.allocate(size, "a copy") for _ in range(2))
     scratch.fill(source.ptr, "float16", size // 2, 0, 1)
     # Subsampling reads at most every other row.
-    moved = (folded + (plain if step.epilogue is None else min(plain, 2 * folded))) // 2
+    moved = (folded + (plain if _writes_the_result(step) else min(plain, 2 * folded))) // 2
     kernel = Executable(Program((Kernel(step.kernel()),)), current_context())
     calls = {
         "kernel": functools.partial(kernel.launch, stream, (source.ptr, 0, target.ptr, 0, 0)),
@@ -64,7 +68,7 @@ def main() -> None:
                 for step in (step for step in recipe.steps if isinstance(step, Copy)):
                     outer, inner = (
                         (step.target, step.source)
-                        if step.epilogue is None
+                        if _writes_the_result(step)
                         else (step.source, step.target)
                     )
                     plain = problem.nbytes("x" if outer.tensor == "x" else "y")

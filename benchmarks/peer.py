@@ -11,6 +11,7 @@ from torch.utils.dlpack import from_dlpack
 
 from cudnn_select.cli.exercise import Exercise
 from cudnn_select.errors import UnsupportedError
+from cudnn_select.fusion import Accumulate, Activation, Residual, Scale
 from cudnn_select.problem import Problem, dense_strides
 from cudnn_select.tuning.search import timer
 
@@ -31,12 +32,12 @@ def as_tensor(exercise: Exercise, array: Any) -> Any:
 
 def _epilogue(exercise: Exercise) -> Callable[[Any], Any]:
     """In place where PyTorch offers that, as models do."""
-    stated = exercise.layer.epilogue("forward")
+    stated = exercise.problem.fusion.activation
     added = None if exercise.residual is None else as_tensor(exercise, exercise.residual)
     options: dict[str, Any] = {"negative_slope": stated.slope} if stated.slope else {}
-    if stated.activation in ("relu", "relu6", "silu", "leaky_relu"):
+    if stated.name in ("relu", "relu6", "silu", "leaky_relu"):
         options["inplace"] = True
-    function = getattr(torch.nn.functional, stated.activation, lambda y: y)
+    function = getattr(torch.nn.functional, stated.name, lambda y: y)
     return lambda y: function(y if added is None else y.add_(added), **options)
 
 
@@ -54,8 +55,8 @@ def torch_call(exercise: Exercise) -> Callable[[], Any]:
     if (
         layer.transposed
         or p.mirrored
-        or p.scaled
-        or p.accumulates
+        or Scale in p.fusion
+        or Accumulate in p.fusion
         or not p.evenly_padded
         or layer.mixed
     ):
@@ -67,7 +68,7 @@ def torch_call(exercise: Exercise) -> Callable[[], Any]:
     if p.pass_ == "forward":
         function = torch.nn.functional.conv3d if p.rank == 3 else torch.nn.functional.conv2d
         bias = None if exercise.bias is None else from_dlpack(exercise.bias)
-        if not (p.residual or p.activation):
+        if not (Residual in p.fusion or Activation in p.fusion):
             return lambda: function(a, b, bias, stride, padding, dilation, groups)
         finish = _epilogue(exercise)
         return lambda: finish(function(a, b, bias, stride, padding, dilation, groups))

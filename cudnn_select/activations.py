@@ -12,7 +12,7 @@ import numpy as np
 from .errors import ArgumentError, ArgumentTypeError
 
 #: None, a name, or ``("leaky_relu", slope)``.
-Activation = str | tuple[str, float] | None
+ActivationArgument = str | tuple[str, float] | None
 
 LEAKY = "leaky_relu"
 _erf = np.vectorize(math.erf, otypes=[float])
@@ -50,6 +50,6 @@ def parse(activation: object) -> tuple[str, float]:
     raise error(f"activation must be None, {names} or ({LEAKY!r}, slope), not {activation!r}")
 
 
-def argument(name: str, slope: float) -> Activation:
+def argument(name: str, slope: float) -> ActivationArgument:
     """The reverse of `parse`."""
     return (name, slope) if name == LEAKY else name or None

@@ -5,26 +5,26 @@ from __future__ import annotations
 import copy
 import difflib
 import inspect
-import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Never, NoReturn
 
-from .activations import Activation
-from .bounded import Bounded
+from .activations import ActivationArgument
 from .calls import dispatch, scalars
 from .calls.binding import Binding, bind, bind_bias_gradient
 from .calls.prepared import Prepared
-from .calls.routes import Extra, Request, Route
+from .calls.request import Extra, Request, Shortcut
 from .calls.scalars import Scalar
 from .dtypes import DTYPES
 from .errors import ArgumentError, ArgumentTypeError, FrozenError
+from .fusion import Factor, Fusion
 from .geometry import LAYOUTS, Geometry, PaddingArgument, PerAxis, one_of
 from .lowlevel.native import dtype_name
 from .policy import Policy, parse_size
 from .problem import Shape, as_pass
-from .program.epilogue import Epilogue
 from .runtime.arrays import Array
+from .runtime.context import current_context
+from .table import Table
 from .tuning.algo import AlgoArgument
 from .tuning.cache import Cache
 from .tuning.choice import Choice
@@ -126,12 +126,12 @@ class Conv:
         self._tuner = Tuner(algo, policy, cache)
         self._token, self._last = object(), threading.local()
         self._changing: set[str] = set()
-        self._first_scalars: Bounded[object, tuple[float, float]] = Bounded(1024)
+        self._first_scalars: Table[object, tuple[float, float]] = Table(1024)
         names = "stride", "padding", "output_padding", "dilation", "groups"
         self._arguments: dict[str, Any] = {name: getattr(self._geometry, name) for name in names}
         self._arguments |= {"mode": mode, "layout": layout}
         self._arguments["algo"] = algo if isinstance(algo, str) else dict(algo)
-        self._arguments |= vars(policy) | {"cache": cache}
+        self._arguments |= policy.arguments | {"cache": cache}
 
     def forward(
         self,
@@ -143,7 +143,7 @@ class Conv:
         alpha: Scalar = 1,
         beta: Scalar = 0,
         residual: Array | None = None,
-        activation: Activation = None,
+        activation: ActivationArgument = None,
         **unknown: Never,
     ) -> Array:
         """``activation(alpha * (the convolution + bias) + beta * out + residual)``.
@@ -226,7 +226,7 @@ class Conv:
         beta: Scalar = 0,
         memory_order: str | None = None,
         residual: bool = False,
-        activation: Activation = None,
+        activation: ActivationArgument = None,
         mixed: bool = False,
         fixed_w: Array | None = None,
         **unknown: Never,
@@ -248,14 +248,21 @@ class Conv:
             raise ArgumentError("only the forward pass has a bias, a residual or an activation")
         dtype = dtype_name(dtype)
         mixed &= DTYPES[dtype].narrow
-        (alpha, alphas), (beta, betas) = scalars.split(alpha, "alpha"), scalars.split(beta, "beta")
-        variable = alphas is not None or betas is not None
-        flags = {"residual": residual, "wide_bias": mixed and bias, "variable": variable}
-        epilogue = Epilogue.of(alpha, beta, bias, activation, **flags)
+        (alpha, beta), arrays = scalars.split(alpha=alpha, beta=beta)
+        factor = Factor(*scalars.described(arrays, current_context().device)[0]) if arrays else None
+        fusion = Fusion.of(
+            alpha,
+            beta,
+            bias=bias,
+            residual=residual,
+            activation=activation,
+            factor=factor,
+            wide_bias=mixed,
+            wide=mixed and pass_ == "backward_filter",
+        )
         last = one_of(memory_order or geometry.layout, "memory_order", LAYOUTS) == "NHWC"
-        shapes, wide = (x_shape, w_shape), mixed and pass_ == "backward_filter"
-        binding = Binding.of(geometry, self._tuner, pass_, shapes, dtype, last, epilogue, wide)
-        return Prepared(binding, (alphas, betas), fixed_w)
+        binding = Binding.of(geometry, self._tuner, pass_, (x_shape, w_shape), dtype, last, fusion)
+        return Prepared(binding, arrays, fixed_w)
 
     def choice(self, pass_: str = "forward") -> Choice:
         """What this thread's last call of a pass ran, and what lost to it."""
@@ -283,11 +290,8 @@ class Conv:
             raise AttributeError(f"{type(self).__name__!r} has no attribute {name!r}") from None
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # A subclass's own methods may keep whatever they like under such a name.
-        if (
-            name in vars(self).get("_arguments", ())
-            and sys._getframe(1).f_locals.get("self") is not self
-        ):
+        # A subclass may keep whatever it likes under such a name.
+        if name in vars(self).get("_arguments", ()) and type(self) in LAYERS.values():
             raise FrozenError(f"{name} cannot be changed; make another layer with {name}={value!r}")
         super().__setattr__(name, value)
 
@@ -310,11 +314,11 @@ class Conv:
         key = request.pass_, *shapes, alpha == 1, beta == 0
         return (self._first_scalars.get(key) or self._first_scalars.put(key, pair)) != pair
 
-    def _resolve(self, request: Request, calls: int) -> Route:
+    def _resolve(self, request: Request, calls: int) -> Shortcut:
         if request.pass_ == "backward_bias":
             return bind_bias_gradient(self._geometry, request)
         binding = bind(self._geometry, self._tuner, as_pass(request.pass_), request)
-        return binding.route(binding.choose(calls))
+        return binding.shortcut(binding.choose(calls))
 
 
 class Conv1d(Conv):

@@ -6,6 +6,9 @@ from dataclasses import dataclass
 
 TF32_TOLERANCE = 3e-3
 
+#: Those that a filter's arrays may have in memory, by their sizes.
+INTEGERS = {"uint8": 1, "int8": 1, "uint16": 2, "int16": 2, "int32": 4}
+
 
 @dataclass(frozen=True)
 class Dtype:
@@ -58,3 +61,7 @@ DTYPES = {
 
 def tolerance(dtype: str, allow_tf32: bool) -> float:
     return TF32_TOLERANCE if allow_tf32 and DTYPES[dtype].has_tf32 else DTYPES[dtype].tolerance
+
+
+def itemsize_of(dtype: str) -> int:
+    return INTEGERS.get(dtype) or DTYPES[dtype].itemsize

@@ -10,6 +10,7 @@ from typing import Any
 
 from .dtypes import DTYPES
 from .errors import ArgumentError, ArgumentTypeError
+from .fusion import PLAIN, Activation
 from .problem import Padding, Pass, Problem, Shape, ceil_div, crossed
 
 PerAxis = int | Sequence[int]
@@ -153,8 +154,7 @@ class Geometry:
             raise ArgumentError(
                 f"{name} has shape {sizes}, but a {self.rank}-D {self.layout} layer takes "
                 f"{self.rank + 2} axes: ({', '.join(axes)})"
-                + f". For plain arrays, {_FILTERS}"
-                * (len(sizes) == self.rank)
+                + (f". For plain arrays, {_FILTERS}" if len(sizes) == self.rank else "")
             )
         if 0 in (sizes if name == "w" else sizes[1:]):
             raise ArgumentError(f"{name} has shape {sizes}; only the batch may be empty")
@@ -210,7 +210,7 @@ class Geometry:
             raise ArgumentError(
                 f"x {x_shape}, padded to {crossed(padded)}, is too large for any GPU"
             )
-        if rest.get("activation") and DTYPES[dtype].complex:
+        if Activation in rest.get("fusion", PLAIN) and DTYPES[dtype].complex:
             raise ArgumentError(f"an activation needs real numbers, not {dtype}")
         return Problem(
             ADJOINT[pass_] if self.transposed else pass_,

@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from numbers import Integral, Real
-from typing import SupportsFloat
+from typing import Any, SupportsFloat
 
 import numpy as np
 
@@ -59,6 +59,7 @@ class Policy:
     strict_nan: bool = True
     time_budget: float = 1.0
     allow_transforms: bool = False
+    frugal: bool = False  # within a model, whose activations leave little room for workspace
 
     def __post_init__(self) -> None:
         for name in SWITCHES:
@@ -73,6 +74,11 @@ class Policy:
         if not is_finite(budget) or budget < 0:
             raise ArgumentError(f"time_budget must be finite and not negative, not {budget}")
         object.__setattr__(self, "time_budget", float(budget))
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """As a layer takes them."""
+        return {name: value for name, value in vars(self).items() if name != "frugal"}
 
     def fits(self, workspace: int) -> bool:
         return self.workspace_limit is None or workspace <= self.workspace_limit

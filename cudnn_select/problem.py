@@ -8,8 +8,21 @@ from functools import cached_property
 from math import gcd, prod
 from typing import Any, Literal
 
-from .dtypes import DTYPES, Dtype
+from .dtypes import DTYPES, Dtype, itemsize_of
 from .errors import ArgumentError
+from .fusion import (
+    PLAIN,
+    Accumulate,
+    Activation,
+    Bias,
+    Blended,
+    Border,
+    Factor,
+    Fusion,
+    Residual,
+    Scale,
+    Unrounded,
+)
 
 Pass = Literal["forward", "backward_data", "backward_filter"]
 Role = Literal["x", "w", "y"]
@@ -83,27 +96,42 @@ class Problem:
     dtype: str = "float32"
     channels_last: bool = False
     mirrored: bool = False  # a true convolution: the kernel is flipped
-    bias: bool = False
-    scaled: bool = False  # alpha is not 1
-    accumulates: bool = False  # beta is not 0
     alignment: int = ALIGNMENT
-    wide: bool = False  # a 16-bit filter gradient that is written as float32
-    residual: bool = False
-    activation: str = ""
-    wide_bias: bool = False  # float32, beside 16-bit tensors
-    variable: bool = False  # alpha and beta come with each launch
     conjugated: bool = False  # w is held as its conjugate, as a transposed layer needs
     cropped: bool = False  # x has no zeros around it, as in a transposed layer's filter gradient
+    fusion: Fusion = PLAIN
 
     def replace(self, **changes: Any) -> Problem:
         return dataclasses.replace(self, **changes)
 
     @cached_property
+    def typical(self) -> Problem:
+        """With the numbers that stand for any caller's. Choices are made and stored for this."""
+        return self.replace(fusion=self.fusion.typical)
+
+    @cached_property
+    def loaded(self) -> Problem:
+        """The problem on inputs that have been through the load ops, and hold any border."""
+        p = self.replace(fusion=Fusion(self.fusion.store)) if self.fusion.load else self
+        return p.with_padding_inside() if Border in self.fusion else p
+
+    @cached_property
+    def core(self) -> Problem:
+        """What every rewrite and every kernel of ours takes of it."""
+        fusion = self.fusion.only(Blended, Unrounded)
+        return self if fusion == self.fusion else self.loaded.replace(fusion=fusion)
+
+    @cached_property
     def bare(self) -> Problem:
         """What a library takes of it: a fixed alpha, and beta unless `out` must wait its turn."""
-        accumulates = self.accumulates and not self.apart
-        rest = {"residual": False, "activation": "", "wide_bias": False, "variable": False}
-        return self.replace(bias=False, accumulates=accumulates, cropped=False, **rest)
+        fusion = self.fusion.only(Scale, Accumulate, Unrounded)
+        return self.core.replace(
+            fusion=fusion.without(Accumulate) if self.apart else fusion, cropped=False
+        )
+
+    def with_padding_inside(self) -> Problem:
+        size = tuple(size + sum(pair) for size, pair in zip(self.size, self.padding, strict=True))
+        return self.replace(size=size, padding=((0, 0),) * self.rank)
 
     @property
     def sizeless(self) -> Problem:
@@ -112,17 +140,17 @@ class Problem:
 
     @property
     def apart(self) -> bool:
-        """Whether the epilogue may still need the old `out` once a library has written its sums."""
-        return self.residual or (self.variable and self.accumulates)
+        """Whether the fusion may still need the old `out` once a library has written its sums."""
+        return Residual in self.fusion or (Factor in self.fusion and Accumulate in self.fusion)
 
     @property
     def rescales(self) -> bool:
         """Whether alpha may bring sums back from beyond the range of the result's dtype."""
-        return self.scaled and DTYPES[self.dtype_of(self.written)].overflows
+        return Scale in self.fusion and Unrounded not in self.fusion and self.number.overflows
 
     @property
     def bias_dtype(self) -> str:
-        return self.number.sums if self.wide_bias else self.dtype
+        return (self.fusion.get(Bias) or Bias()).dtype or self.dtype
 
     @property
     def rank(self) -> int:
@@ -137,7 +165,8 @@ class Problem:
         return DTYPES[self.dtype].itemsize
 
     def dtype_of(self, role: Role) -> str:
-        return self.number.sums if self.wide and role == "w" else self.dtype
+        """In memory."""
+        return self.fusion.dtypes.get(OPERANDS[self.pass_].index(role), self.dtype)
 
     @property
     def written(self) -> Role:
@@ -175,7 +204,7 @@ class Problem:
         return prod(self.shape(role))
 
     def nbytes(self, role: Role) -> int:
-        return self.elements(role) * DTYPES[self.dtype_of(role)].itemsize
+        return self.elements(role) * itemsize_of(self.dtype_of(role))
 
     @property
     def traffic(self) -> int:
@@ -207,7 +236,7 @@ class Problem:
             f"dilation {crossed(self.dilation)}" if max(self.dilation) > 1 else "",
             f"{self.groups} groups" if self.groups > 1 else "",
             f"{self.dtype} {'NHWC' if self.channels_last else 'NCHW'}",
-            "with a residual" * self.residual,
-            self.activation and f"then {self.activation}",
+            "with a residual" if Residual in self.fusion else "",
+            f"then {self.fusion.activation.name}" if Activation in self.fusion else "",
         ]
         return ", ".join(filter(None, parts))

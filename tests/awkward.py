@@ -2,7 +2,7 @@
 
 import numpy as np
 from on_gpu import Case
-from reference import assert_close, convolve, exactly, random_operands
+from reference import assert_close, convolve, exactly, flags, random_operands
 
 NOT_FINITE = "nan", "inf"
 #: A transform may fail on the last three.
@@ -69,6 +69,6 @@ class Awkward(Case):
         if self.kind == "mask":
             sums = self.outward(convolve(self.p, *self.host[:2]))
             np.testing.assert_array_equal(actual[sums == 0], expected[sums == 0])
-        if self.kind == "integers" and self.p.activation in ("", "relu", "relu6"):
+        if self.kind == "integers" and flags(self.p).activation in ("", "relu", "relu6"):
             np.testing.assert_array_equal(actual, expected)
         return layer.choice(self.p.pass_)

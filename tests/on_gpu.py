@@ -7,19 +7,29 @@ import sys
 import textwrap
 
 import numpy as np
-from reference import activated, assert_close, blended, exactly, random_array, random_operands
+from reference import (
+    activated,
+    assert_close,
+    blended,
+    exactly,
+    flags,
+    having,
+    random_array,
+    random_operands,
+    scalars_of,
+)
 
 from cudnn_select import CudnnSelectError
 from cudnn_select.activations import argument
 from cudnn_select.candidates import registry
-from cudnn_select.candidates.candidate import Builder, Candidate, innermost
-from cudnn_select.candidates.cudnn.engine import compiles, ranked_engines
+from cudnn_select.candidates.builder import Builder
+from cudnn_select.candidates.cudnn.engine import ranked_engines
+from cudnn_select.candidates.kind import Candidate, innermost
 from cudnn_select.candidates.lowering import lower
 from cudnn_select.conv import LAYERS
 from cudnn_select.lowlevel import DeviceProfile
 from cudnn_select.policy import Policy
 from cudnn_select.problem import Problem
-from cudnn_select.program.epilogue import Epilogue
 from cudnn_select.runtime.context import current_context
 from cudnn_select.runtime.cuda import cupy
 from cudnn_select.runtime.hardware import Hardware
@@ -28,12 +38,16 @@ from cudnn_select.runtime.hardware import Hardware
 def plain(pass_="forward", *, n=2, c=8, k=16, size=(9, 10), kernel=3, stride=1, pad=1, **rest):
     rank = len(size)
     geometry = (kernel,) * rank, (stride,) * rank, ((pad, pad),) * rank, (1,) * rank
-    return Problem(pass_, n, c, k, size, *geometry, **rest)
+    return having(Problem(pass_, n, c, k, size, *geometry), **rest)
 
 
 def builder(**policy):
     context = current_context()
     return Builder(context.handle, context.hardware, Policy(**policy))
+
+
+def solver_kind(name):
+    return next(each for each in registry.SOLVERS if each.kind == name)
 
 
 def layer_for(p, **options):
@@ -54,16 +68,16 @@ class Case:
 
     def __init__(self, problem):
         # An ordinary layer has a bias only in its forward pass.
-        self.p = p = problem.replace(bias=problem.bias and problem.pass_ == "forward")
+        self.p = p = having(problem, bias=flags(problem).bias and problem.pass_ == "forward")
         self.host = self.operands()
-        self.alpha, self.beta = Epilogue.trial(p)[:2]
+        self.alpha, self.beta = scalars_of(p)
         self.a, self.b, self.bias, self.old = map(self.upload, self.host)
         self.more, result = {}, blended(p, *self.host, self.alpha, self.beta)
-        if p.residual:
+        if flags(p).residual:
             result += exactly(residual := self.residual(result.shape))
             self.more["residual"] = self.upload(residual)
-        if p.activation:
-            self.more["activation"] = argument(p.activation, 0.25)
+        if flags(p).activation:
+            self.more["activation"] = argument(flags(p).activation, 0.25)
         self.expected = self.outward(activated(result, self.more.get("activation")))
 
     def operands(self):
@@ -79,12 +93,12 @@ class Case:
         return None if array is None else cupy().asarray(np.ascontiguousarray(self.outward(array)))
 
     def run(self, layer, out=None):
-        if out is None and (self.beta or self.p.wide):
+        if out is None and (self.beta or flags(self.p).wide):
             out = self.upload(self.host[3])
         third = self.bias if self.p.pass_ == "forward" else self.expected.shape
         method = getattr(layer, self.p.pass_)
         scalars = self.alpha, self.beta
-        if self.p.variable:
+        if flags(self.p).variable:
             scalars = [cupy().full((), each, "float32") if each else 0 for each in scalars]
         return method(
             self.a, self.b, third, out=out, alpha=scalars[0], beta=scalars[1], **self.more
@@ -103,10 +117,7 @@ def first_precompiled(p, rewrites, fused=False):
     for engine in ranked_engines(innermost(chain, p), rules, fused):
         candidate = Candidate(chain, engine)
         with contextlib.suppress(CudnnSelectError):
-            if (
-                not compiles(candidate, p, rules)
-                and not lower(candidate, p, Epilogue.trial(p), rules).suspect
-            ):
+            if not candidate.compiles(p, rules) and not lower(candidate, p, rules).suspect:
                 return candidate.name
     raise AssertionError(f"no engine runs {rewrites} of the {p}")
 

@@ -10,9 +10,11 @@ from torch._subclasses import FakeTensorMode
 from torch.fx import Interpreter
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from cudnn_select.fusion import Bias, Residual
 from cudnn_select.interop.torch.compiler import plan, rewrite, sites
 from cudnn_select.interop.torch.task import Settings, Task
-from cudnn_select.interop.torch.verdicts import Case, Timing, Verdict
+from cudnn_select.interop.torch.verdicts import Case, Verdict
+from cudnn_select.tuning.search.timer import Timing
 
 MICROSECOND = 1e-6
 
@@ -54,13 +56,13 @@ class _WithPytorchsOperators(Interpreter):
         if target is not torch.ops.cudnn_select.site.default:
             return super().call_function(target, args, kwargs)
         (x, w, *more), task = args[0], Task.parse(args[1])
-        y = task.alpha * torch.convolution(
-            x, w, more[0] if task.bias else None, *task.spec.geometry
-        )
-        y = y + more[-1] if task.residual else y
-        if isinstance(task.activation, tuple):
-            return F.leaky_relu(y, task.activation[1])
-        return getattr(F, task.activation)(y) if task.activation else y
+        fusion, activation = task.fusion, task.fusion.activation
+        bias = more[0] if Bias in fusion else None
+        y = fusion.alpha * torch.convolution(x, w, bias, *task.spec.geometry)
+        y = y + more[-1] if Residual in fusion else y
+        if activation.name == "leaky_relu":
+            return F.leaky_relu(y, activation.slope)
+        return getattr(F, activation.name)(y) if activation.name else y
 
 
 def tensors(*shapes, dtype=torch.float64):

@@ -3,15 +3,18 @@
 import contextlib
 import copy
 import itertools
+import weakref
 from types import SimpleNamespace
 
 import pytest
 from reference import TOLERANCE
 
-from cudnn_select.calls.prepared import Prepared
+from cudnn_select.calls.binding import Binding
+from cudnn_select.interop.torch.eager.fused import Fused
 from cudnn_select.problem import PASSES
 from cudnn_select.runtime.cuda import missing_gpu
 from cudnn_select.tuning.cache import shared_cache
+from cudnn_select.tuning.plan import Plan
 from cudnn_select.tuning.search.timer import Timing
 
 torch = pytest.importorskip("torch")
@@ -45,8 +48,9 @@ def _stand_in(patch):
 
 def forget():
     """As a new process would, but for what is stored."""
-    from cudnn_select.interop.torch import functional, precision, routes, runner
+    from cudnn_select.interop.torch import precision, runner
     from cudnn_select.interop.torch.compiler import launches, records
+    from cudnn_select.interop.torch.eager import functional, routes
 
     for each in (functional._routes, routes.FUNCTIONS_SEEN, runner._runners, launches._known):
         each.clear()
@@ -57,27 +61,34 @@ def forget():
 
 def launches(patch):
     """A list that gets the problem of each pass that our code queues."""
-    from cudnn_select.interop.torch.fused import Fused
 
-    ran, launch, queue = [], Prepared.launch, Fused._queue
+    ran, choose, launch, queue = [], Binding.choose, Plan.launch, Fused._queue
 
-    def launched(prepared, *arguments, **options):
-        launch(prepared, *arguments, **options)
-        ran.append(prepared._binding.problem)
+    problems = weakref.WeakKeyDictionary()
+
+    def chosen(binding, *given):
+        plan = choose(binding, *given)
+        problems[plan] = binding.problem
+        return plan
+
+    def launched(plan, stream, at):
+        launch(plan, stream, at)
+        ran.extend([problems[plan]] if plan in problems else [])
 
     def queued(fused, needed, at):
         queue(fused, needed, at)
         passes = itertools.compress(PASSES[1:], needed) if needed else ["forward"]
-        ran.extend(fused.prepared[each]._binding.problem for each in passes)
+        ran.extend(problems[fused.passes[each]] for each in passes)
 
-    patch.setattr(Prepared, "launch", launched)
+    patch.setattr(Binding, "choose", chosen)
+    patch.setattr(Plan, "launch", launched)
     patch.setattr(Fused, "_queue", queued)
     return ran
 
 
 def rig(request, monkeypatch):
-    """Ours wins every contest unless a test sets `wins`. It lists the `races` and what we `ran`."""
-    from cudnn_select.interop.torch import contest
+    """Ours wins unless a test sets `wins`. It lists the `races` and what we `ran`."""
+    from cudnn_select.interop.torch import comparison
 
     if DEVICE == "cpu":
         request.getfixturevalue("cpu")
@@ -93,10 +104,10 @@ def rig(request, monkeypatch):
         mine = Timing(1e-4 if rig.wins(problem) else 3e-3, 1e-5)
         return {name: mine if name == "ours" else Timing(1e-3, 1e-5) for name in calls}
 
-    monkeypatch.setattr(contest, "race", race)
+    monkeypatch.setattr(comparison, "race", race)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     torch.manual_seed(0)
-    shared_cache().ledgers.clear()
+    shared_cache().log.clear()
     forget()
     yield rig
     forget()

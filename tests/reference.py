@@ -1,9 +1,12 @@
 """The three passes in NumPy float64, written from the definition. Axes are (N, C, *space)."""
 
 import math
+from types import SimpleNamespace
 
 import numpy as np
 
+from cudnn_select.activations import argument
+from cudnn_select.fusion import Accumulate, Bias, Factor, Fusion, Residual, Scale, Unrounded
 from cudnn_select.problem import OPERANDS
 from cudnn_select.runtime.arrays import numpy_dtype
 
@@ -13,6 +16,31 @@ TOLERANCE |= {"complex64": 1e-4, "complex128": 1e-10}
 
 def exactly(array):
     return np.array(array, complex if np.iscomplexobj(array) else float, order="C")
+
+
+def flags(p):
+    """A layer's epilogue in a few words, as `having` takes them."""
+    kinds = {"bias": Bias, "scaled": Scale, "accumulates": Accumulate, "residual": Residual}
+    kinds |= {"wide": Unrounded, "variable": Factor}
+    stated = {name: kind in p.fusion for name, kind in kinds.items()}
+    return SimpleNamespace(
+        **stated, activation=p.fusion.activation.name, wide_bias=p.bias_dtype != p.dtype
+    )
+
+
+def having(p, **changes):
+    """The problem with other fields or `flags`, and with typical numbers."""
+    stated = {name: changes.pop(name, value) for name, value in vars(flags(p)).items()}
+    scaled, accumulates = stated.pop("scaled"), stated.pop("accumulates")
+    if stated.pop("variable"):
+        stated["factor"] = Factor("float32", "float32" if accumulates else "")
+    stated["activation"] = argument(stated["activation"], 0.25)
+    fusion = Fusion.of(0.75 if scaled else 1, 0.5 if accumulates else 0, **stated)
+    return p.replace(**{"fusion": fusion} | changes)
+
+
+def scalars_of(p):
+    return p.fusion.alpha, p.fusion.beta
 
 
 def convolve(problem, a, b):
@@ -81,8 +109,8 @@ def random_operands(problem):
     """The two inputs, the bias or None, and the output's old values: NaN if never read."""
     roles = enumerate(OPERANDS[problem.pass_])
     a, b, old = (random_array(problem.shape(r), problem.dtype_of(r), seed) for seed, r in roles)
-    bias = random_array(old.shape[1], problem.bias_dtype, 3) if problem.bias else None
-    return a, b, bias, old if problem.accumulates else np.full_like(old, np.nan)
+    bias = random_array(old.shape[1], problem.bias_dtype, 3) if flags(problem).bias else None
+    return a, b, bias, old if flags(problem).accumulates else np.full_like(old, np.nan)
 
 
 def assert_close(actual, expected, dtype):

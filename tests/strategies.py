@@ -2,13 +2,13 @@
 
 from hypothesis import reject
 from hypothesis import strategies as st
+from reference import flags, having
 
 from cudnn_select.candidates import registry
 from cudnn_select.candidates.direct.sliding import Sliding
 from cudnn_select.dtypes import DTYPES
 from cudnn_select.errors import UnsupportedError
 from cudnn_select.problem import PASSES, Problem
-from cudnn_select.program.epilogue import Epilogue
 
 REAL = tuple(name for name, number in DTYPES.items() if not number.complex)
 
@@ -42,7 +42,7 @@ def problems(
         for r, d, pad in zip(kernel, dilation, padding, strict=True)
     )
     c, k = (1, pick((1, 1, 1, 2, 3))) if depthwise else (pick(channels), pick(channels))
-    return Problem(
+    p = Problem(
         pass_,
         pick(batches),
         c * group_count,
@@ -56,6 +56,9 @@ def problems(
         pick(dtypes),
         channels_last=draw(st.booleans()),
         mirrored=draw(st.booleans()),
+    )
+    return having(
+        p,
         bias=pass_ != "backward_filter" and draw(st.booleans()),
         scaled=draw(st.booleans()),
         accumulates=draw(st.booleans()),
@@ -130,7 +133,7 @@ def sliding_tiles(draw, pass_):
     p = draw(problems(**shapes, dtypes=("float16", "bfloat16", "float32"))).replace(
         pass_=pass_, c=channels, k=channels, groups=channels, channels_last=True
     )
-    p = p.replace(bias=p.bias and pass_ != "backward_filter")
+    p = having(p, bias=flags(p).bias and pass_ != "backward_filter")
     tile = Sliding(pick(3, 1, 7, 100), pick(2, 1, 4, 7, 8), pick(1, 2, 4, 8), strip)
     try:
         tile.kernel(p)
@@ -146,7 +149,7 @@ def mma_tiles(draw):
     p = draw(problems(**shapes, dtypes=("float16", "bfloat16")))
     tiles = ("32x64", "32x256", "64x128", "64x192", "128x64", "128x128")
     name = f"mma{draw(st.sampled_from(tiles))}b{draw(st.sampled_from((1, 7, 264)))}"
-    return p.replace(pass_="backward_filter", channels_last=True, bias=False), name
+    return having(p, pass_="backward_filter", channels_last=True, bias=False), name
 
 
 @st.composite
@@ -164,7 +167,9 @@ def thin_tiles(draw, kind, rules):
     shapes = {"groups": (1,), "strides": (1, 1, 2, 3) if few_inputs else (1,), "batches": (1, 2)}
     p = draw(problems(**shapes, dtypes=("float16", "bfloat16", "float32")))
     c, k = (thin, broad) if few_inputs else (broad, thin)
-    p = p.replace(pass_=pass_, c=c, k=k, bias=p.bias and kind != "outer", alignment=pick(16, 16, 4))
+    p = having(
+        p, pass_=pass_, c=c, k=k, bias=flags(p).bias and kind != "outer", alignment=pick(16, 16, 4)
+    )
     tile = pick(
         *("1x1x128", "1x8x16", "2x4x8", "1x4x32", "4x2x16", "1x2x128")[: 6 if p.rank > 1 else 1]
     )
@@ -174,7 +179,7 @@ def thin_tiles(draw, kind, rules):
         "outer": f"outer{tile}c{pick(32, 16, 64)}s{pick(1, 2, 4)}w{pick(4, 2, 8, 1)}b1",
     }[kind]
     try:
-        registry.parse(name).solver.kernel(p, Epilogue(), rules)
+        registry.parse(name).solver.kernel(p, rules)
     except UnsupportedError:
         reject()
     return p, name

@@ -14,16 +14,17 @@ from pathlib import Path
 import pytest
 from command import run
 from entries import ANY, key, ranking
+from reference import having
 
 from cudnn_select import Cache, CudnnSelectWarning
-from cudnn_select.candidates.candidate import PlanKey
+from cudnn_select.candidates.builder import PlanKey
 from cudnn_select.tuning.cache import shared_cache
 from cudnn_select.tuning.ranking import Effort, Ranking
 from cudnn_select.tuning.store import neighbours, plans
 from cudnn_select.tuning.store.format1 import problem_from_json, problem_to_json
 from cudnn_select.tuning.store.plans import Plans
 
-PLAN = PlanKey("NVIDIA H200", 91900, key().problem, "engine5", 1.0, 0.0)
+PLAN = PlanKey("NVIDIA H200", 91900, key().problem, "engine5")
 
 
 def only_file(folder):
@@ -65,8 +66,8 @@ def test_a_lesser_search_neither_replaces_nor_passes_for_a_fuller_one(tmp_path):
         ('"format": 1', '"format": 2', "format 2"),
         ("]\n}", "", "Expecting"),
         ('"engine1"', '"rm -rf"', "not the name"),
-        ("1e-05", "NaN", "negative or too large"),
-        ('"workspace": 512', '"workspace": "512"', "wrong type"),
+        ("1e-05", "NaN", r">= 0.0 - at .*time"),
+        ('"workspace": 512', '"workspace": "512"', r"got `str` - at .*workspace"),
         ('"n": 1', '"n": 2', "does not match"),
         ('"size": [9, 10]', '"size": [9]', "not a convolution"),
         ("{", "[" * 100_000, "nested too deeply"),
@@ -206,12 +207,10 @@ def test_what_only_a_later_release_knows_is_skipped_and_the_rest_is_kept(tmp_pat
 
 def test_a_field_that_was_added_changes_no_digest_while_it_is_at_its_default():
     assert key().digest == "1d7e6428dfbbd607da3f5fcfa790c656"
-    wide = key().problem.replace(
-        wide=True, residual=True, activation="relu", wide_bias=True, variable=True, conjugated=True
+    wide = having(
+        key().problem, wide=True, residual=True, activation="relu", wide_bias=True, conjugated=True
     )
     assert problem_from_json(json.loads(json.dumps(problem_to_json(wide)))) == wide
-    listed = {name.rstrip("_") for name in problem_to_json(wide)}
-    assert listed | {"cropped"} == {each.name.rstrip("_") for each in dataclasses.fields(wide)}
 
 
 def test_the_nearest_size_lends_and_the_index_keeps_up(tmp_path, monkeypatch):
@@ -234,11 +233,11 @@ def test_the_nearest_size_lends_and_the_index_keeps_up(tmp_path, monkeypatch):
 
 def test_the_folder_of_compiled_plans_is_bounded(tmp_path, monkeypatch):
     monkeypatch.setattr(plans, "MOST_PLANS", 8)
-    keys = [PLAN._replace(alpha=rate) for rate in range(30)]
+    keys = [PLAN._replace(engine=f"engine{index}") for index in range(30)]
     for each in keys:
         Plans(tmp_path).save(each, "a plan")
         newest = max(Plans(tmp_path).folder.iterdir(), key=os.path.getmtime)
-        os.utime(newest, (0, each.alpha))  # a clock's tick may hold several saves
+        os.utime(newest, (0, keys.index(each)))  # a clock's tick may hold several saves
     found = [bool(Plans(tmp_path).load(each)) for each in keys]
     assert found == sorted(found)
     assert 6 <= sum(found) <= 8

@@ -9,15 +9,17 @@ from dataclasses import dataclass
 import pytest
 from host import machine
 from on_gpu import Case, first_precompiled, layer_for, pinned, plain
-from reference import assert_close, convolve, random_array
+from reference import assert_close, convolve, having, random_array
 
 from cudnn_select import Cache, ConvTranspose1d
 from cudnn_select.calls import dispatch
 from cudnn_select.candidates import registry
+from cudnn_select.candidates.kind import Solver
 from cudnn_select.problem import PASSES
-from cudnn_select.program import kernels, replay
+from cudnn_select.program import kernels
 from cudnn_select.program.kernels import KernelCall, Source
 from cudnn_select.program.steps import Kernel, Program
+from cudnn_select.runtime import replay
 from cudnn_select.runtime.context import current_context, this_thread
 from cudnn_select.runtime.cuda import cupy
 
@@ -36,7 +38,7 @@ def folded(cpu):
 @pytest.mark.parametrize("pass_", PASSES)
 @pytest.mark.parametrize("epilogue", [{}, {"scaled": True, "accumulates": True}])
 def test_a_second_call_takes_the_short_path(monkeypatch, pass_, epilogue):
-    case = Case(SMALL.replace(pass_=pass_, **epilogue))
+    case = Case(having(SMALL, pass_=pass_, **epilogue))
     conv = layer_for(case.p, algo="heuristic")
     case.check(conv)
     monkeypatch.setattr(dispatch, "_long", None)
@@ -68,9 +70,9 @@ def test_recurring_addresses_are_replayed_and_read_afresh(alone, monkeypatch):
     conv = pinned(SMALL, first_precompiled(SMALL, "fold2x2"))
     for _ in range(12):
         case.run(conv, case.old)
-    (route,) = (r for r in this_thread.state.routes.values() if r.ready.choice is conv.choice())
-    assert len(route.ready.executable._graphs) == 1
-    monkeypatch.setattr(route.ready.executable, "_launchers", None)
+    (route,) = (r for r in this_thread.state.shortcuts.held() if r.plan.choice is conv.choice())
+    assert len(route.plan.executable()._graphs) == 1
+    monkeypatch.setattr(route.plan.executable(), "_launchers", None)
     case.b *= 2
     case.bias *= 2
     assert_close(case.run(conv, case.old), 2 * case.expected, "float16")
@@ -158,22 +160,21 @@ def test_a_destroyed_graphs_workspace_is_freed_with_no_further_call(cpu, folded)
 
 
 @dataclass(frozen=True)
-class Uncompilable:
-    name, takes_epilogue = "uncompilable", True
+class Uncompilable(Solver):
+    kind = template = "uncompilable"
 
-    def lower(self, p, epilogue, builder):
+    @classmethod
+    def propose(cls, p, rewrites, builder):
+        return [cls()]
+
+    def lower(self, p, builder):
         source = Source.beside(kernels.__file__, "bias.cu", p.dtype)  # it lacks a macro
         return Program((Kernel(KernelCall(source, "add_bias", (1,), ())),))
 
 
 @pytest.mark.anywhere
 def test_a_new_kind_is_one_line_and_failing_to_compile_costs_only_its_candidate(monkeypatch):
-    from types import SimpleNamespace
-
-    kind = SimpleNamespace(
-        __name__=__name__, parse=lambda _: None, propose=lambda *_: [Uncompilable()]
-    )
-    monkeypatch.setitem(registry.SOLVERS, "uncompilable", kind)
+    monkeypatch.setattr(registry, "SOLVERS", [*registry.SOLVERS, Uncompilable])
     choice = Case(SMALL).check(layer_for(SMALL, cache=Cache(None), time_budget=0.1))
     reasons = {trial.dropped for trial in choice.ranking if trial.name.endswith("uncompilable")}
     assert reasons

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from on_gpu import Case, first_precompiled, layer_for, pinned, plain
-from reference import activated, assert_close, blended, convolve, random_array
+from reference import activated, assert_close, blended, convolve, having, random_array
 
 from cudnn_select import Cache, Conv1d, Conv2d, ConvTranspose2d, CudnnSelectError
 from cudnn_select.activations import FUNCTIONS, argument
@@ -75,7 +75,7 @@ def test_an_activation_is_right_and_keeps_a_nan(activation, dtype):
 @pytest.mark.parametrize("way", ["", "fold1x2", "split1"])
 @pytest.mark.parametrize("residual", [False, True])
 def test_a_fused_graph_writes_the_result_itself(way, residual):
-    case = Case(p := SMALL.replace(activation="relu", residual=residual))
+    case = Case(p := having(SMALL, activation="relu", residual=residual))
     conv = pinned(p, first_precompiled(p, way, fused=True), strict_nan=way != "fold1x2")
     assert "fused" in case.check(conv).name
     run = conv.prepare(
@@ -87,8 +87,8 @@ def test_a_fused_graph_writes_the_result_itself(way, residual):
         residual=residual,
         activation="relu",
     )
-    last = run._executable().program.steps[-1]
-    assert (type(last).__name__, last.epilogue.activation) == ("Cudnn", "relu")
+    last = run._plan.executable().program.steps[-1]
+    assert (type(last).__name__, last.fusion.activation.name) == ("Cudnn", "relu")
 
 
 @pytest.mark.parametrize("way", [*WAYS, "fused", "no workspace"])
@@ -122,14 +122,14 @@ def test_a_transposed_layer_and_a_residual_in_the_other_order(algo):
 
 @pytest.mark.parametrize("algo", ["heuristic", "instant", "timed"])
 def test_a_nan_survives_relu(algo):
-    case = Case(p := SMALL.replace(activation="relu"))
+    case = Case(p := having(SMALL, activation="relu"))
     case.a[0, 4, 4, 0] = np.nan
     conv = layer_for(p, algo=algo, time_budget=0.05, cache=Cache(None))
     assert np.isnan(case.run(conv).get()).sum() == 9 * p.k
 
 
 def test_prepared_calls_and_launches():
-    case = Case(p := SMALL.replace(activation="gelu", residual=True, wide_bias=True, scaled=True))
+    case = Case(p := having(SMALL, activation="gelu", residual=True, wide_bias=True, scaled=True))
     alpha, z = cupy().zeros((), "float64"), case.more["residual"]
     run = layer_for(p, algo="heuristic").prepare(
         "forward",
@@ -203,8 +203,8 @@ def test_a_replay_keeps_no_earlier_scalars(alone, monkeypatch, way, on_gpu):
     expected, result = case.host[3], blended(p, *case.host, 1, 0)
     for step in range(30):
         if step == 14:
-            *_, route = this_thread.state.routes.values()
-            monkeypatch.setattr(route.ready.executable, "_launchers", None)  # so it must replay
+            *_, route = this_thread.state.shortcuts.held()
+            monkeypatch.setattr(route.plan.executable(), "_launchers", None)  # so it must replay
             monkeypatch.delattr(dispatch, "_variable")
             if cp.__name__ == "cupy":  # the later runs are all queued before one starts
                 timer._spin(0.02)

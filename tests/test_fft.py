@@ -118,7 +118,7 @@ def test_a_fixed_kernel_is_transformed_once():
     for _ in range(12):  # so that it is replayed too
         assert_close(fixed(*on_gpu), convolve(p, x, w), "float32")
     names = [
-        [s.call.name for s in each._executable().program.steps if isinstance(s, Kernel)]
+        [s.call.name for s in each._plan.executable().program.steps if isinstance(s, Kernel)]
         for each in (fixed, free)
     ]
     assert names[0] == names[1][1:] == ["cut", "multiply", "paste", "repair"]

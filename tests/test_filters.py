@@ -14,12 +14,15 @@ from hypothesis import strategies as st
 from reference import convolve, exactly
 
 from cudnn_select import CudnnSelectError
-from cudnn_select.bounded import Bounded
+from cudnn_select.candidates import lowering
+from cudnn_select.fusion import Border, Whole
+from cudnn_select.fusion.borders import BORDERS
 from cudnn_select.interop import ndimage, signal
 from cudnn_select.interop.filtering import calls
 from cudnn_select.interop.filtering.filter import LAST, Filter
-from cudnn_select.program.edges import BORDERS
 from cudnn_select.runtime.cuda import cupy, missing_gpu
+from cudnn_select.table import Table
+from cudnn_select.tuning.cache import Cache
 
 pytestmark = [pytest.mark.anywhere, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
 
@@ -31,16 +34,25 @@ EXAMPLES = 6 if missing_gpu() else 20
 
 @pytest.fixture(autouse=True)
 def afresh(monkeypatch):
-    monkeypatch.setattr(calls, "_known", Bounded(512))
+    monkeypatch.setattr(calls, "_known", Table(512))
 
 
 @pytest.fixture
 def only_indices(monkeypatch):
     def by_numpy(self, x, w, out=None):
-        p, job = self._problem, self._job
-        bordered = self._bordered(x).get().reshape(p.shape("x"))
-        result = convolve(p, bordered, w.get().reshape(p.shape("w"))).reshape(self._shape)
-        return cupy().asarray(result.astype(job.dtypes[2]))
+        p, image = self._problem, x.get().reshape(self._problem.shape("x"))
+        if border := p.fusion.get(Border):
+            fill = complex(border.fill, border.imaginary_fill)
+            options = {
+                "mode": {"nearest": "edge", "reflect": "symmetric", "mirror": "reflect"}.get(
+                    border.kind, border.kind
+                )
+            }
+            if border.kind == "constant":
+                options["constant_values"] = fill if fill.imag else fill.real
+            image = np.pad(image.astype(p.dtype), [(0, 0), (0, 0), *p.padding], **options)
+        result = convolve(p.loaded, image.astype(p.dtype), w.get().reshape(p.shape("w")))
+        return cupy().asarray(result.reshape(self._result.shape).astype(self._result.dtype))
 
     monkeypatch.setattr(Filter, "__call__", by_numpy)
 
@@ -178,7 +190,7 @@ def test_the_signatures_are_scipys(module):
 @pytest.mark.parametrize("border", BORDERS[1:])
 @pytest.mark.parametrize("algo", ["stencil2x4k1w4", "stencil1x4k1w1u", "fft8x0"])
 def test_borders_and_integers_are_read_in_the_kernel_itself(border, algo, monkeypatch):
-    monkeypatch.delattr(Filter, "_bordered")
+    monkeypatch.delattr(lowering, "with_kernel_before")
     x, w, policy = (
         values((3, 9, 2), "uint16"),
         values((4, 5), "float64"),
@@ -188,6 +200,32 @@ def test_borders_and_integers_are_read_in_the_kernel_itself(border, algo, monkey
         ndimage, "convolve", x, w, output="float32", mode=border, cval=7, axes=(1, 2), policy=policy
     )
     assert LAST.forward.name == algo
+
+
+def test_a_border_is_timed_and_checked_as_it_runs(monkeypatch):
+    macros = Border.macros.fget
+    monkeypatch.setattr(Border, "macros", property(lambda op: macros(Border("wrap"))))
+    x, w = values((9, 20), "uint16"), values((3, 5), "float64")
+    policy = {"algo": "stencil2x4k1w4", "cache": Cache(None)}
+    agree(ndimage, "correlate", x, w, output="float32", mode="wrap", policy=policy)
+    with pytest.raises(CudnnSelectError, match="from float64"):
+        agree(ndimage, "correlate", x, w, output="float32", mode="mirror", policy=policy)
+
+
+@pytest.mark.parametrize("algo", ["timed", "instant", "heuristic", "engine0"])
+def test_every_mode_gives_scipys_integers(algo):
+    flat, cache = np.repeat(values((6, 4), "uint8"), 8, 1).repeat(8, 0), Cache(None)
+    agree(
+        ndimage, "correlate", flat, np.full((5, 5), 1 / 25), policy={"algo": algo, "cache": cache}
+    )
+    assert (LAST.forward.name.startswith("stencil"), LAST.forward.ranking[0].checked) == (
+        True,
+        True,
+    )
+    stored = [entry.key.problem.fusion for entry in cache.entries()]
+    assert [Whole in each and Border in each for each in stored] == (
+        [True] if algo == "timed" else []
+    )
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "uint16", "int16"])

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from awkward import Awkward, assert_same_nans
 from on_gpu import Case, first_precompiled, layer_for, pinned, plain
-from reference import assert_close, convolve
+from reference import assert_close, convolve, having
 
 from cudnn_select import Cache, CudnnSelectWarning
 from cudnn_select.candidates import registry
@@ -16,7 +16,8 @@ from cudnn_select.runtime import context
 from cudnn_select.runtime.arrays import numpy_dtype
 from cudnn_select.runtime.cuda import cupy
 from cudnn_select.tuning import algo
-from cudnn_select.tuning.audition import RETRY_AFTER
+from cudnn_select.tuning.checking import gate
+from cudnn_select.tuning.plan import RETRY_AFTER
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -136,29 +137,32 @@ def test_if_nothing_is_precise_enough_the_nearest_runs_with_a_warning(cpu):
     assert_close(result, 1.01 * case.expected, "float16")
 
 
-def test_a_later_process_checks_again_only_what_has_failed(cpu, tmp_path):
+def test_a_later_process_checks_again_only_what_has_failed(cpu, tmp_path, monkeypatch):
     name, case = spoil_the_first(cpu, SMALL, off_by_an_edge), Case(SMALL)
     first = case.check(layer_for(SMALL, algo="heuristic", cache=Cache(tmp_path)))
     cpu.launched.clear()
+    monkeypatch.setattr(gate, "_THIS_PROCESS", "second")
     second = case.check(layer_for(SMALL, algo="heuristic", cache=Cache(tmp_path)))
     failed = sum("WRONG" in trial.notes for trial in first.ranking)
     assert (second, checks(cpu), cpu.launched.count(first.name)) == (first, failed, 2)
     assert second.name != name
-    for path in (tmp_path / "verdicts").iterdir():
+    for path in (tmp_path / "log").iterdir():
         path.write_bytes(path.read_bytes().replace(b"null", b"nu"))
+    monkeypatch.setattr(gate, "_THIS_PROCESS", "third")
     assert case.check(layer_for(SMALL, algo="heuristic", cache=Cache(tmp_path))) == first
     assert checks(cpu) == 2 * failed + 1
 
 
-def test_a_later_process_gives_a_failed_candidate_another_check(cpu, tmp_path):
+def test_a_later_process_gives_a_failed_candidate_another_check(cpu, tmp_path, monkeypatch):
     name, case = spoil_the_first(cpu, SMALL, off_by_an_edge), Case(SMALL)
     assert case.check(layer_for(SMALL, algo="heuristic", cache=Cache(tmp_path))).name != name
     cpu.fault = lambda *_: None
+    monkeypatch.setattr(gate, "_THIS_PROCESS", "second")
     assert case.check(layer_for(SMALL, algo="heuristic", cache=Cache(tmp_path))).name == name
 
 
 def test_a_verdict_covers_only_the_program_that_was_checked(cpu, tmp_path, monkeypatch):
-    case = Case(p := SMALL.replace(residual=True))
+    case = Case(p := having(SMALL, residual=True))
     name = first_precompiled(p, "")
 
     def checks_for(**options):
@@ -176,7 +180,7 @@ def test_a_verdict_covers_only_the_program_that_was_checked(cpu, tmp_path, monke
 def test_a_stored_winner_that_only_an_earlier_check_has_seen_is_checked_again(cpu, tmp_path):
     case, options = Case(SMALL), {"time_budget": 0.02}
     winner = case.check(layer_for(SMALL, cache=Cache(tmp_path), **options)).name
-    shutil.rmtree(tmp_path / "verdicts")
+    shutil.rmtree(tmp_path / "log")
     cpu.fault = lambda config, _: off_by_an_edge if str(config) == winner else None
     choice = case.check(layer_for(SMALL, cache=Cache(tmp_path), **options))
     assert choice.source == "stored"
@@ -273,7 +277,7 @@ def wrong_where_hidden(p, a, b):
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("fault", [off_by_an_edge, wrong_where_hidden, lambda *_: np.nan])
 def test_a_relu_hides_nothing_from_the_check(cpu, fault, fused):
-    p = SMALL.replace(bias=True, activation="relu")
+    p = having(SMALL, bias=True, activation="relu")
     name = first_precompiled(p, "", fused)
     cpu.fault, cpu.swallows_nan = lambda *_: fault, True
     with pytest.raises((UnsupportedError, CudnnSelectWarning), match=r"from float64|unwritten"):
@@ -289,7 +293,7 @@ def test_a_repair_hides_no_unwritten_output_from_the_check(cpu):
 
 @pytest.mark.parametrize("algo", ["instant", "timed", "pin"])
 def test_a_fused_relu_that_swallows_a_nan_never_has_the_last_word(cpu, algo):
-    p = SMALL.replace(bias=True, activation="relu")
+    p = having(SMALL, bias=True, activation="relu")
     name, cpu.swallows_nan = first_precompiled(p, "", fused=True), True
     assert Case(p).check(pinned(p, name, cache=Cache(None), strict_nan=False)).name == name
     cpu.seconds = lambda config, _: 1e-6 if str(config) == name.replace("fused", "engine") else 2e-5
@@ -310,7 +314,7 @@ def test_an_engine_that_spreads_a_nan_without_a_note_gets_a_repair(cpu, algo):
 
 @pytest.mark.parametrize("way", ["", "block1x2"])
 def test_a_pin_that_writes_zero_for_negative_inf_has_its_zeros_summed_again(cpu, way):
-    p = SMALL.replace(size=(9, 10), activation="tanh")
+    p = having(SMALL, size=(9, 10), activation="tanh")
     name, cpu.fault = first_precompiled(p, way), lambda *_: losing_negative_infs
     assert Awkward(p, "inf").check(pinned(p, name, cache=Cache(None))).name == f"repair0/{name}"
 
@@ -325,7 +329,7 @@ def test_a_transform_without_a_note_is_barred_as_one(cpu):
 
 
 def test_an_engine_that_rounds_before_it_scales_gets_a_repair(cpu):
-    p = SUMS.replace(scaled=True)
+    p = having(SUMS, scaled=True)
     name = spoil_the_first(cpu, p, lambda *given: convolve(*given).astype("float16").astype(float))
     x, conv = cupy().full((4, 8, 8, 8), 32, "float16"), pinned(p, name, cache=Cache(None))
     assert (conv.backward_filter(x, x, (8, 3, 3, 8), alpha=2**-10).get()[:, 1, 1] == 256).all()

@@ -5,19 +5,18 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from on_gpu import offline_builder, plain
+from on_gpu import offline_builder, plain, solver_kind
+from reference import having
 
 import cudnn_select
 from cudnn_select.activations import FUNCTIONS
 from cudnn_select.candidates import registry
 from cudnn_select.candidates.direct import sliding, tiled
-from cudnn_select.candidates.direct.stencil import Stencil
 from cudnn_select.candidates.fft import solver as fft
 from cudnn_select.candidates.lowering import lower
 from cudnn_select.dtypes import DTYPES
+from cudnn_select.fusion import PLAIN, Border, ConvertInput, Fusion, Sparse, Whole
 from cudnn_select.problem import PASSES
-from cudnn_select.program.edges import Edges
-from cudnn_select.program.epilogue import Epilogue
 from cudnn_select.program.finish import finish
 from cudnn_select.program.kernels import Source, text_of
 from cudnn_select.program.repair import Doubt, repair
@@ -46,7 +45,7 @@ def compile_for(source, architecture="sm_90"):
         f
         for f in FILES
         if {"direct", "fft", "filtering"}.isdisjoint(f.parts)
-        and f.name not in ("real.cu", "repair.cu")
+        and f.name not in ("real.cu", "repair.cu", "pointwise.cu", "checks.cu")
     ],
     ids=lambda f: f.name,
 )
@@ -64,7 +63,7 @@ def test_a_kernel_compiles(path, dtype):
 def test_depthwise_kernels_compile(dtype, layout, pass_):
     for layer in load.settled(load.read("depthwise"), dtype=dtype, layout=layout)[::4]:
         problem = layer.problem(pass_)
-        compile_for(next(tiled.propose(problem, (), None)).kernel(problem)[0].source)
+        compile_for(next(tiled.Tiled.propose(problem, (), None)).kernel(problem)[0].source)
 
 
 @pytest.mark.parametrize("pass_", PASSES)
@@ -73,7 +72,7 @@ def test_sliding_kernels_compile(dtype, architecture, pass_):
     for layer in load.settled(load.read("depthwise"), dtype=dtype, layout="NHWC")[1::6]:
         problem = layer.problem(pass_)
         compile_for(
-            next(sliding.propose(problem, (), offline_builder())).kernel(problem)[0].source,
+            next(sliding.Sliding.propose(problem, (), offline_builder())).kernel(problem)[0].source,
             architecture,
         )
 
@@ -84,7 +83,7 @@ def test_sliding_kernels_compile(dtype, architecture, pass_):
 def test_the_tensor_core_kernel_compiles(dtype, capability, tile):
     p, rules = plain("backward_filter", dtype=dtype, channels_last=True), offline_builder()
     rules.hardware = replace(rules.hardware, capability=capability)
-    (first, _) = lower(registry.parse(f"mma{tile}b1"), p, Epilogue(), rules).steps
+    (first, _) = lower(registry.parse(f"mma{tile}b1"), p, rules).steps
     compile_for(first.call.source, f"sm_{capability}")
 
 
@@ -97,38 +96,43 @@ def test_thin_kernels_compile(dtype, architecture, pass_, last):
         offline_builder(allow_tf32=True),
     )
     kind = dict(zip(PASSES, ("expand", "contract", "outer"), strict=True))[pass_]
-    solver = next(registry.SOLVERS[kind].propose(p, (), rules))
-    compile_for(solver.lower(p, Epilogue(beta=1), rules).steps[0].source, architecture)
+    solver = next(solver_kind(kind).propose(p, (), rules))
+    compile_for(solver.lower(having(p, accumulates=True), rules).steps[0].source, architecture)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float64"])
 @pytest.mark.parametrize("activation", list(filter(None, FUNCTIONS)))
 def test_each_activation_compiles(activation, dtype):
-    epilogue = Epilogue(residual=True, activation=activation, wide_bias=True, variable=True)
-    compile_for(Kernel(finish(plain(dtype=dtype)), epilogue=epilogue).source, "sm_75")
+    p = plain(
+        dtype=dtype, bias=True, residual=True, activation=activation, wide_bias=True, variable=True
+    )
+    compile_for(Kernel(finish(p), fusion=p.fusion).source, "sm_75")
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64", "complex64"])
 def test_the_filters_kernels_compile(dtype, monkeypatch):
     monkeypatch.setattr(fft, "_transform", lambda *_: SimpleNamespace(workspace_size=0))
-    builder, bordered = (
-        offline_builder(allow_transforms=True),
-        Edges((9, 10), (0, 0), "mirror", image="uint16"),
-    )
-    p = plain(c=1, k=4, kernel=3, dtype=dtype, bias=True, residual=True)
-    programs = [lower(registry.parse("fft0x8"), p, Epilogue.trial(p), builder)]
+    builder, p = offline_builder(allow_transforms=True), plain(c=1, k=4, dtype=dtype)
+    bordered = Fusion(load=(ConvertInput("uint16"), Border("mirror"), Sparse()))
+    cases = [
+        ("fft0x8", having(p, bias=True, residual=True)),
+        ("stencil2x4k1w8", p.replace(fusion=bordered)),
+    ]
     if p.number.complex:
-        sources = {Source(next(f for f in FILES if f.name == "real.cu"), p.number.real)}
-        sources.add(Stencil(2, 4, 1, 8).kernel(p, bordered).source)
+        cases.append(("real/transpose/gemm", plain(kernel=1, pad=0, dtype=dtype, groups=1)))
     else:
-        whole = bordered._replace(result="int16", exact=True, sparse=True)
         long = plain(c=1, k=4, kernel=35, pad=17, dtype=dtype)
-        sources = {Stencil(2, 4, 4, 8).kernel(long, each).source for each in (None, whole)}
-        programs.append(fft.Fourier((0, 8)).lower(p, Epilogue(), builder, bordered))
-        line = next(f for f in FILES if f.name == "line.cu")
-        sources.add(Source(line, "float64", tuple(whole.macros.items())))
-    for source in sources.union(*(program.sources for program in programs)):
-        compile_for(source, "sm_75")
+        cases += [("stencil2x4k4w8", long), ("fft0x8", p.replace(fusion=bordered))]
+    if dtype == "float64":
+        paired = bordered.without(Sparse).having(Whole("int16", True))
+        line = plain(c=1, k=1, size=(40,), dtype=dtype, fusion=paired)
+        cases += [
+            ("stencil2x4k4w8", long.replace(fusion=bordered.having(Whole("int16")))),
+            ("line", line),
+        ]
+    for name, problem in cases:
+        for source in lower(registry.parse(name), problem, builder).sources:
+            compile_for(source, "sm_75")
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "complex128"])
@@ -136,4 +140,16 @@ def test_the_filters_kernels_compile(dtype, monkeypatch):
 def test_the_repair_compiles(pass_, dtype):
     p = plain(pass_, dtype=dtype, wide=dtype == "bfloat16" and pass_ == "backward_filter")
     compile_for(repair(p, Doubt.NANS, None).source, "sm_75")
-    compile_for(repair(p.replace(c=64, k=64), ~Doubt(0), Epilogue()).source)
+    compile_for(repair(p.replace(c=64, k=64), ~Doubt(0), PLAIN).source)
+
+
+@pytest.mark.parametrize("name", ["pointwise.cu", "checks.cu"])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
+def test_a_kernel_for_any_tensor_compiles(name, dtype):
+    path = next(each for each in FILES if each.name == name)
+    compile_for(Source(path, dtype, (("COMPLEX", 0),)), "sm_75")
+
+
+def test_an_unknown_dtype_does_not_compile():
+    with pytest.raises(pytest.fail.Exception, match="kernels take FLOAT16"):
+        compile_for(finish(plain()).source._replace(dtype="float8"))

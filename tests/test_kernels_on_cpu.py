@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from on_gpu import builder, first_precompiled, plain
-from reference import assert_close, blended, random_array, random_operands
+from reference import assert_close, blended, having, random_array, random_operands, scalars_of
 from strategies import (
     REWRITE_KINDS,
     depthwise_problems,
@@ -18,11 +18,11 @@ from strategies import (
 from cudnn_select.candidates import gemm, registry
 from cudnn_select.candidates.direct import tiled
 from cudnn_select.candidates.lowering import lower
+from cudnn_select.fusion import Bias, ConvertInput, Fusion
 from cudnn_select.problem import PASSES, Problem
 from cudnn_select.program.bias import bias_gradient
-from cudnn_select.program.epilogue import Epilogue
 from cudnn_select.program.executable import Executable
-from cudnn_select.program.finish import finish
+from cudnn_select.program.finish import finish, pointwise
 from cudnn_select.program.steps import OUT, Kernel, Program
 from cudnn_select.runtime.arrays import numpy_dtype
 from cudnn_select.runtime.context import current_context
@@ -44,10 +44,10 @@ def execute(program, a, b, out, bias=None):
 
 
 def check(p, name):
-    host, epilogue = random_operands(p), Epilogue.trial(p)
+    host = random_operands(p)
     a, b, bias, out = (None if x is None else laid_out(x, p.channels_last) for x in host)
-    execute(lower(registry.parse(name), p, epilogue, builder()), a, b, out, bias)
-    assert_close(out, blended(p, *host, *epilogue[:2]), p.dtype)
+    execute(lower(registry.parse(name), p, builder()), a, b, out, bias)
+    assert_close(out, blended(p, *host, *scalars_of(p)), p.dtype)
 
 
 def check_rewrite(p, rewrites):
@@ -79,14 +79,14 @@ def test_a_rewrite_gives_the_same_result(kind, data):
 def test_special_cases(pass_, channels_last, name, c, k, size, kernel, stride, pad):
     geometry = size, (kernel,) * 2, (stride,) * 2, ((pad, pad),) * 2, (1, 1)
     for bias in {False, pass_ != "backward_filter"}:
-        p = Problem(pass_, 2, c, k, *geometry, 1, "float16", channels_last, bias=bias)
-        check_rewrite(p, name)
+        p = Problem(pass_, 2, c, k, *geometry, 1, "float16", channels_last)
+        check_rewrite(having(p, bias=bias), name)
 
 
 @settings(max_examples=40)
 @given(depthwise_problems(), st.integers(0, 2))
 def test_depthwise(problem, index):
-    tiles = list(tiled.propose(problem, (), None))
+    tiles = list(tiled.Tiled.propose(problem, (), None))
     check(problem, tiles[index % len(tiles)].name)
 
 
@@ -109,7 +109,7 @@ def test_our_solvers_write_the_parts_of_a_split_unrounded(solver):
     p = plain("backward_filter", n=3, c=1, k=1, size=(1000,), kernel=1, pad=0, dtype="float16")
     x, out = cupy().ones(p.shape("x"), p.dtype), cupy().zeros(1, p.dtype)
     dy = cupy().asarray(np.repeat(np.float16([70, 70, -139]), 1000))
-    execute(lower(registry.parse(f"split1/{solver}"), p, Epilogue(), builder()), x, dy, out)
+    execute(lower(registry.parse(f"split1/{solver}"), p, builder()), x, dy, out)
     assert out.get() == 1000
 
 
@@ -129,7 +129,7 @@ def test_bias_and_its_gradient(shape, channels_last, huge, monkeypatch):
 
     p = plain(n=shape[0], k=shape[1], size=shape[2:], channels_last=channels_last)
     execute(
-        Program((Kernel(finish(p), a=OUT, epilogue=Epilogue(bias=2)),)),
+        Program((Kernel(finish(p), a=OUT, fusion=Fusion((Bias(scale=2),))),)),
         None,
         None,
         values,
@@ -139,14 +139,14 @@ def test_bias_and_its_gradient(shape, channels_last, huge, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-@pytest.mark.parametrize(("first", "second"), [(1, 0), (1021, 7), (2048, 0)])
-def test_casts(dtype, first, second):
-    casts = pytest.importorskip("cudnn_select.interop.torch.casts")
-    values, count = random_array(first + second, "float32"), first + second
+@pytest.mark.parametrize("count", [1, 1021, 2048])
+def test_casts(dtype, count):
+    values = random_array(count, "float32")
     narrow, wide = cupy().empty(count, numpy_dtype(dtype)), cupy().empty(count, "float32")
-    weights, bias = map(cupy().asarray, (values[:first], values[first:]))
-    execute(casts.narrow_both(dtype, first, second), weights, bias, narrow, narrow[first:])
-    execute(casts.widen(dtype, count), narrow, None, wide)
+    for source, target in ((cupy().asarray(values), narrow), (narrow, wide)):
+        call = pointwise(target.dtype.name, (1, 1, count))
+        step = Kernel(call, fusion=Fusion(load=(ConvertInput(source.dtype.name),)))
+        execute(Program((step,)), source, None, target)
     assert (wide.get() == values.astype(narrow.dtype).astype("float32")).all()
 
 

@@ -10,6 +10,23 @@ from reference import assert_close, random_array
 
 from cudnn_select import Conv2d, CudnnSelectError
 from cudnn_select.calls import dispatch
+from cudnn_select.fusion import (
+    PLAIN,
+    Accumulate,
+    Activation,
+    Bias,
+    Border,
+    ConvertInput,
+    ConvertOutput,
+    ConvertWeights,
+    Factor,
+    Fusion,
+    Residual,
+    Scale,
+    Sparse,
+    Unrounded,
+    Whole,
+)
 from cudnn_select.policy import Policy
 from cudnn_select.runtime.context import current_context
 from cudnn_select.runtime.cuda import cupy
@@ -22,7 +39,7 @@ OTHER_PROBLEMS = {
     "pass_": "backward_data",
     "padding": ((1, 1), (1, 2)),
     "dtype": "float64",
-    "activation": "relu",
+    "fusion": Fusion.of(bias=True),
     "alignment": 4,
 }
 
@@ -38,7 +55,34 @@ def test_each_field_of_a_problem_is_in_the_stored_key(field):
     value = OTHER_PROBLEMS.get(field) or flipped(getattr(PROBLEM, field))
     hardware = current_context().hardware
     keys = [Key.of(p, Policy(), hardware) for p in (PROBLEM, PROBLEM.replace(**{field: value}))]
-    assert (keys[0].digest == keys[1].digest) == (field in ("variable", "cropped"))
+    assert (keys[0].digest == keys[1].digest) == (field == "cropped")
+
+
+def test_each_op_is_in_the_stored_key_and_no_number_is():
+    def digest(fusion):
+        return Key.of(PROBLEM.replace(fusion=fusion), Policy(), current_context().hardware).digest
+
+    stores = [
+        Bias(),
+        Bias("float64"),
+        Scale(),
+        Accumulate(),
+        Residual(),
+        Activation("relu"),
+        Activation("tanh"),
+    ]
+    stores += [Unrounded(), ConvertOutput("int8"), Whole("int8"), Whole("int8", paired=True)]
+    loads = [
+        ConvertInput("int8"),
+        ConvertInput("int16"),
+        ConvertWeights("int8"),
+        Sparse(),
+        Border("wrap"),
+        Border("mirror"),
+    ]
+    fusions = [PLAIN, *(Fusion((op,)) for op in stores), *(Fusion(load=(op,)) for op in loads)]
+    assert len(set(map(digest, fusions))) == len(fusions)
+    assert digest(Fusion.of(2, 3)) == digest(Fusion.of(4, 5, factor=Factor()))
 
 
 @pytest.mark.parametrize("field", ["allow_tf32", "strict_nan", "allow_transforms"])

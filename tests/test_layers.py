@@ -32,7 +32,7 @@ def test_pytorchs_positional_arguments_fail_and_say_why():
         ({"layout": "NWHC"}, ValueError, "'NHWC'"),
         ({"mode": "conv"}, ValueError, "'convolution'"),
         ({"algo": "timmed"}, ValueError, "Did you mean 'timed'"),
-        ({"algo": "fold/engine1"}, ValueError, "block size"),
+        ({"algo": "fold/engine1"}, ValueError, "written like fold"),
         ({"algo": "classic:FAST"}, ValueError, "IMPLICIT_GEMM"),
         ({"algo": {"backward": "timed"}}, ValueError, "unknown pass"),
         ({"algo": 3}, TypeError, "algo takes a name"),

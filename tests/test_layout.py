@@ -1,6 +1,7 @@
 """Each part of the package imports only from those after it in docs/architecture.md."""
 
 import ast
+import re
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,7 @@ ORDER = [
     "program",
     "runtime",
     "lowlevel",
+    "fusion",
 ]
 
 
@@ -29,3 +31,12 @@ def test_a_part_imports_only_from_below(part):
         nodes = [n for n in ast.walk(ast.parse(path.read_text())) if isinstance(n, ast.ImportFrom)]
         used = {(node.module or "").partition(".")[0] for node in nodes if node.level == depth}
         assert not used & set(ORDER[: ORDER.index(part)]), path
+
+
+def test_only_runtime_touches_cupy():
+    touching = {
+        path.relative_to(PACKAGE).parts[0]
+        for path in PACKAGE.rglob("*.py")
+        if re.search(r"\bcupy\(\)|import cupy\b", path.read_text())
+    }
+    assert touching == {"runtime"}

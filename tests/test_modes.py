@@ -5,20 +5,19 @@ import re
 
 import pytest
 from on_gpu import Case, builder, layer_for, plain
-from reference import assert_close
+from reference import assert_close, having
 
 from cudnn_select import Cache, Conv2d, CudnnSelectWarning
 from cudnn_select.candidates import registry
 from cudnn_select.candidates.direct.thin import sides
 from cudnn_select.policy import Policy
-from cudnn_select.program.epilogue import Epilogue
-from cudnn_select.tuning.audition import Audition
 from cudnn_select.tuning.checking.scratch import GUARD
-from cudnn_select.tuning.choice import Trial
-from cudnn_select.tuning.ranking import Effort, Ranking
+from cudnn_select.tuning.modes import Tuner
+from cudnn_select.tuning.ranking import Effort
 from cudnn_select.tuning.search.bench import GpuBench
 from cudnn_select.tuning.search.score import Search
 from cudnn_select.tuning.search.strategy import Strategy
+from cudnn_select.tuning.selector import Selector
 
 SMALL = plain(n=2, c=8, k=8, size=(6, 6), dtype="float16", channels_last=True)
 
@@ -68,7 +67,7 @@ def test_a_stored_search_serves_its_own_key_alone(cpu, tmp_path, monkeypatch):
         "stored",
     ]
     assert source(p, allow_tf32=True) == source(p, strict_nan=False) == "timed"
-    assert source(p.replace(bias=True)) == source(p.replace(n=1)) == "timed"
+    assert source(having(p, bias=True)) == source(p.replace(n=1)) == "timed"
     assert [source(SMALL), source(SMALL, allow_tf32=True)] == ["timed", "stored"]
     assert source(p, algo="heuristic") == source(p, deterministic=True) == "heuristic"
     assert source(p, algo="adaptive") == "stored"
@@ -84,12 +83,6 @@ def test_a_once_mode_keeps_its_first_choice(cpu, mode):
     cpu.timed.clear()
     assert Case(SMALL.replace(size=(9, 7))).check(conv).name == first.name
     assert not cpu.timed
-
-
-def test_host_times_from_before_replays_do_not_decide():
-    chatty, quiet = Trial("flip/engine1", 0, 10e-6, 36e-6), Trial("engine2", 0, 20e-6, 12e-6)
-    near = Trial("engine3", 0, 19e-6, 12e-6)
-    assert Ranking((quiet, near, chatty), Effort(1)).for_today() == (chatty, quiet, near)
 
 
 def by_work(fast):
@@ -147,7 +140,7 @@ def test_timed_stops_early_only_if_a_neighbours_leaders_hold(cpu, tuned):
 def test_an_upgrade_times_only_the_new_kinds_and_loses_nothing(cpu, tmp_path, monkeypatch):
     p = SMALL.replace(c=4, k=4, groups=4)
     with monkeypatch.context() as earlier:
-        earlier.delitem(registry.SOLVERS, "depthwise")
+        earlier.setattr(registry, "SOLVERS", [k for k in registry.SOLVERS if k.kind != "depthwise"])
         old, _ = choose(cpu, p, cache=Cache(tmp_path))
     assert choose(cpu, p, algo="instant", cache=Cache(tmp_path))[0].name == old.name
     new, _ = choose(cpu, p, cache=Cache(tmp_path))
@@ -162,7 +155,7 @@ def test_an_upgrade_times_only_the_new_kinds_and_loses_nothing(cpu, tmp_path, mo
 def test_a_serial_engine_is_never_launched_on_the_whole_problem(cpu):
     p = plain(n=1, c=1, k=1, size=(48_000,), kernel=1023, pad=511, dtype="float64")
     cpu.seconds = lambda config, p: 1e-5 + p.flops * (1e-7 if p.pass_ != "forward" else 1e-11)
-    with Audition(p, Epilogue(), Policy(), Cache(None)).gate() as gate:
+    with Selector(p, Policy(), Cache(None)).gate() as gate:
         search = Search(GpuBench(gate, builder(), Effort(1)), Effort(1))
         Strategy(search, p, builder()).run()
     assert cpu.now < 1
@@ -198,3 +191,12 @@ def test_what_fitted_in_scarce_memory_is_kept_until_there_is_more(cpu, tmp_path)
     cpu.cupy.state.limit = 2**34
     third = prepare(Conv2d(padding=1, cache=Cache(tmp_path)))
     assert (third.choice.source, third.settled) == ("timed", True)
+
+
+def test_a_frugal_search_serves_only_a_frugal_policy(cpu, tmp_path):
+    def source(frugal, folder):
+        tuner = Tuner("timed", Policy(frugal=frugal), Cache(tmp_path / folder))
+        return tuner.choose("forward", SMALL).choice.source
+
+    assert [source(each, "a") for each in (True, True, False)] == ["timed", "stored", "timed"]
+    assert [source(each, "b") for each in (False, True)] == ["timed", "stored"]

@@ -12,7 +12,7 @@ from awkward import KINDS, NOT_FINITE, Awkward, assert_same_nans
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from on_gpu import Case, first_precompiled, layer_for, pinned, plain
-from reference import assert_close, convolve, random_array
+from reference import assert_close, convolve, having, random_array
 from strategies import problems
 
 from cudnn_select import Cache, Conv2d, ConvTranspose2d
@@ -38,7 +38,7 @@ SPREADING = [
     ("flip/fold2x2", plain("backward_data", c=2, k=2, groups=2, variable=True, scaled=True)),
     ("real/fold2x2", plain(c=1, k=2, dtype="complex64", bias=True)),
     ("depthwise1x8v2", DEPTHWISE),
-    ("sliding3x4v2c8", DEPTHWISE.replace(accumulates=True, scaled=True, wide=True)),
+    ("sliding3x4v2c8", having(DEPTHWISE, accumulates=True, scaled=True, wide=True)),
     ("outer1x8x16c16s1w4b1", plain("backward_filter", c=3, k=16, pad=0, **HALF)),
     ("fft0x8", plain(c=2, k=2, bias=True, activation="relu")),
     ("fft0x0", plain("backward_filter", c=2, k=2, stride=2, dtype="complex64")),
@@ -65,7 +65,7 @@ def test_a_candidate_that_spreads_nans_is_repaired(way, p):
 @settings(max_examples=12)
 @given(problems(dtypes=("float32",), channels=(1, 2, 3, 9)), st.sampled_from(NOT_FINITE))
 def test_the_repair_sums_any_pass(p, kind):
-    p = p.replace(bias=False, scaled=False, accumulates=False)
+    p = having(p, bias=False, scaled=False, accumulates=False)
     if max(p.span) > 1:  # a whole transform leaves every output of a plane to the repair
         Awkward(p, kind).check(pinned(p, "fft" + "x".join("0" * p.rank)))
 

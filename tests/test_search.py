@@ -9,8 +9,8 @@ import pytest
 
 from cudnn_select.errors import OutOfMemoryError, UnsupportedError
 from cudnn_select.program.steps import Flaw, Program
+from cudnn_select.tuning.adaptive import SHARE, SHORTEST_SEARCH, Pacer
 from cudnn_select.tuning.choice import Choice
-from cudnn_select.tuning.pacing import SHARE, SHORTEST_SEARCH, Pacer
 from cudnn_select.tuning.ranking import Effort
 from cudnn_select.tuning.search.score import Search
 from cudnn_select.tuning.search.timer import Burst, Timing

@@ -13,11 +13,11 @@ from strategies import problems
 from cudnn_select import Conv2d, CudnnSelectError
 from cudnn_select.candidates import registry
 from cudnn_select.candidates.cudnn import barred, variations
-from cudnn_select.candidates.families import as_cudnn_ranks, families, split_to_fit
+from cudnn_select.candidates.cudnn.ranking import as_cudnn_ranks
+from cudnn_select.candidates.families import families, split_to_fit
 from cudnn_select.candidates.lowering import lower, lower_within_limit
 from cudnn_select.errors import UnsupportedError
 from cudnn_select.problem import PASSES
-from cudnn_select.program.epilogue import Epilogue
 from cudnn_select.tuning.search.bounds import slices
 from cudnn_select.tuning.search.compilers import OUT_OF_TIME, Pool
 
@@ -29,7 +29,7 @@ def first(p, **policy):
     rules = offline_builder(**policy)
     for candidate in as_cudnn_ranks(p, rules):
         with contextlib.suppress(CudnnSelectError):
-            program = lower_within_limit(candidate, p, Epilogue(), rules)
+            program = lower_within_limit(candidate, p, rules)
             if not program.suspect:
                 return candidate, program
     raise AssertionError("nothing runs")
@@ -116,7 +116,7 @@ def test_knobs_turn_one_at_a_time_and_a_split_fits_a_limit():
             assert [each for each, _ in changed] == [knob]
     smaller = split_to_fit(leader, 2**23, p, rules)
     assert smaller.name == f"split8/{leader.name}"
-    assert lower(smaller, p, Epilogue(), rules).workspace <= 2**23 < program.workspace
+    assert lower(smaller, p, rules).workspace <= 2**23 < program.workspace
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

@@ -7,13 +7,12 @@ from test_selection_offline import RESNET
 
 from cudnn_select import CudnnSelectWarning, errors
 from cudnn_select.candidates import registry
-from cudnn_select.candidates.candidate import innermost
 from cudnn_select.candidates.cudnn import variations
 from cudnn_select.candidates.cudnn.engine import graph_of, ranked_engines
+from cudnn_select.candidates.kind import innermost
 from cudnn_select.candidates.lowering import lower
 from cudnn_select.candidates.rewrites.transpose import Transpose
 from cudnn_select.lowlevel import Plan
-from cudnn_select.program.epilogue import Epilogue
 from cudnn_select.tuning.ranking import Effort
 from cudnn_select.tuning.search.compilers import BROKEN, OUT_OF_TIME
 from cudnn_select.tuning.search.score import Search
@@ -85,8 +84,8 @@ def test_a_plan_that_a_worker_made_is_not_compiled_again(rewrite):
     chain, leaf = candidate
     inner = innermost(chain, p)
     plan = Plan(graph_of(inner, builder), next(ranked_engines(inner, builder)).config)
-    builder.compiled[leaf.plan_key(inner, Epilogue(), builder)] = plan.to_json()
-    assert "COMPILED" in lower(candidate, p, Epilogue(), builder).notes
+    builder.compiled[leaf.plan_key(inner, builder)] = plan.to_json()
+    assert "COMPILED" in lower(candidate, p, builder).notes
 
 
 def test_a_search_whose_workers_all_fail_warns_and_is_not_exhaustive(monkeypatch):

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from on_gpu import Case, builder, layer_for, offline_builder, pinned, plain
-from reference import assert_close, blended, random_operands
+from on_gpu import Case, builder, layer_for, offline_builder, pinned, plain, solver_kind
+from reference import assert_close, blended, having, random_operands, scalars_of
 from strategies import thin_tiles
 from test_kernels_on_cpu import execute, laid_out
 
@@ -14,7 +14,6 @@ from cudnn_select import Cache, CudnnSelectError
 from cudnn_select.candidates import registry
 from cudnn_select.candidates.lowering import lower
 from cudnn_select.problem import PASSES
-from cudnn_select.program.epilogue import Epilogue
 
 pytestmark = pytest.mark.anywhere
 
@@ -22,7 +21,7 @@ KINDS = ("expand", "contract", "outer")
 
 
 def proposed(p, rules):
-    return [each for kind in KINDS for each in registry.SOLVERS[kind].propose(p, (), rules)]
+    return [each for kind in KINDS for each in solver_kind(kind).propose(p, (), rules)]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -33,10 +32,10 @@ def test_any_shape_of_work_is_right(kind, data):
     # So that a block takes several tiles, and some results are larger than L2.
     rules.hardware = replace(rules.hardware, processors=2, l2_bytes=2**13)
     p, name = data.draw(thin_tiles(kind, rules))
-    host, epilogue = random_operands(p), Epilogue.trial(p)
+    host = random_operands(p)
     a, b, bias, out = (None if x is None else laid_out(x, p.channels_last) for x in host)
-    execute(lower(registry.parse(name), p, epilogue, rules), a, b, out, bias)
-    assert_close(out, blended(p, *host, *epilogue[:2]), p.dtype.replace("float32", "tf32"))
+    execute(lower(registry.parse(name), p, rules), a, b, out, bias)
+    assert_close(out, blended(p, *host, *scalars_of(p)), p.dtype.replace("float32", "tf32"))
 
 
 @pytest.mark.parametrize("larger", [False, True])
@@ -45,7 +44,7 @@ def test_only_a_result_larger_than_l2_is_streamed(cpu, dtype, last, larger):
     p = plain(c=3, k=32, size=(8, 16), dtype=dtype, channels_last=last)
     rules = builder(allow_tf32=True)
     rules.hardware = replace(rules.hardware, l2_bytes=p.nbytes("y") - larger)
-    program = lower(registry.parse("expand1x8x16c32w4b1"), p, Epilogue(), rules)
+    program = lower(registry.parse("expand1x8x16c32w4b1"), p, rules)
     assert program.steps[0].call.fields[-1] == larger  # `streams`, which bars the ordinary store
     host = random_operands(p)
     a, b, _, out = (None if x is None else laid_out(x, last) for x in host)
@@ -66,7 +65,7 @@ def test_a_filter_gradient_goes_through_shared_memory(name, c, k, kernel, stride
     shape = {"c": c, "k": k, "size": (37, 41), "kernel": kernel, "stride": stride}
     p, rules = plain("backward_filter", dtype="float16", channels_last=True, **shape), builder()
     rules.hardware = replace(rules.hardware, processors=2)
-    host, program = random_operands(p), lower(registry.parse(name), p, Epilogue(), rules)
+    host, program = random_operands(p), lower(registry.parse(name), p, rules)
     assert ("STAGED", 1) in program.steps[0].source.macros
     a, b, _, out = (None if x is None else laid_out(x, True) for x in host)
     execute(program, a, b, out, None)
@@ -79,7 +78,7 @@ def test_a_filter_gradient_goes_through_shared_memory(name, c, k, kernel, stride
 def test_the_first_proposal_serves_a_layer_with_its_whole_epilogue(pass_, c, k, dtype, last):
     p = plain(pass_, n=1, c=c, k=k, size=(5, 12), dtype=dtype, channels_last=last, scaled=True)
     if pass_ == "forward":
-        p = p.replace(bias=True, residual=True, activation="silu", variable=True, wide_bias=last)
+        p = having(p, bias=True, residual=True, activation="silu", variable=True, wide_bias=last)
     name = proposed(p, builder(allow_tf32=True))[0].name
     choice = Case(p).check(pinned(p, name, allow_tf32=True), dtype.replace("float32", "tf32"))
     assert choice.name == name
@@ -92,7 +91,7 @@ def test_a_new_size_compiles_nothing(pass_, last):
     p, rules = plain(pass_, c=3, k=64, dtype="float16", channels_last=last), offline_builder()
     solver = proposed(p, rules)[0]
     sizes = p, p.replace(n=7, size=(224, 224)), p.replace(size=(33, 1001))
-    first, *others = (solver.lower(each, Epilogue(), rules).sources for each in sizes)
+    first, *others = (solver.lower(each, rules).sources for each in sizes)
     assert others == [first, first]
 
 

@@ -20,6 +20,7 @@ from on_torch import (
     torch,
     who_runs,
 )
+from reference import flags
 
 from cudnn_select import Cache
 from cudnn_select.errors import ArgumentError
@@ -39,7 +40,7 @@ def floats(*shape, grad=False):
 
 
 def epilogues(problems):
-    return [(p.bias, p.residual, p.activation) for p in problems]
+    return [(flags(p).bias, flags(p).residual, flags(p).activation) for p in problems]
 
 
 class Block(nn.Module):
@@ -119,7 +120,7 @@ def test_training_runs_all_three_passes(rig, autocast):
         "backward_filter": 3,
     }
     assert epilogues(rig.ran[:2]) == [(True, False, "relu"), (True, True, "")]
-    assert rig.ran[1].scaled
+    assert rig.ran[1].fusion.alpha != 1
     assert {name for name, _ in who_runs(model)} == {"body.0", "body.2", "up"}
 
 
@@ -162,7 +163,7 @@ def test_a_model_that_we_cannot_help_gets_inductors_own_code(rig):
     assert len(rig.races) >= 3
 
 
-def test_changing_sizes_compile_once_and_wait_for_no_contest(rig):
+def test_changing_sizes_compile_once_and_wait_for_no_comparison(rig):
     plain = nn.Sequential(nn.Conv2d(4, 6, 3, stride=2), nn.ReLU(), nn.Conv2d(6, 5, 3, padding=1))
     model = compiled(plain, dynamic=True)
     for size in (9, 12, 17):
@@ -191,7 +192,7 @@ def test_graph_breaks_functions_and_strides(rig):
     plain, x = Broken(), floats(2, 8, 6, 5)
     with torch.no_grad():
         actual = step(compiled(plain, options=AS_GIVEN), x, autocast=torch.bfloat16)
-        assert [(p.activation, p.channels_last) for p in rig.ran] == [("relu", True)] * 2
+        assert [(flags(p).activation, p.channels_last) for p in rig.ran] == [("relu", True)] * 2
         with torch.backends.cudnn.flags(enabled=False):
             assert_all_near(actual, step(plain, x, autocast=torch.bfloat16), "bfloat16")
 
@@ -247,8 +248,8 @@ def test_flags_that_change_after_compiling_are_followed(rig):
     model = compiled(plain)
     with torch.no_grad():
         expected = step(model, x)
-        for flags in ({"enabled": False}, {"enabled": True, "deterministic": True}):
-            with torch.backends.cudnn.flags(allow_tf32=False, **flags):
+        for switches in ({"enabled": False}, {"enabled": True, "deterministic": True}):
+            with torch.backends.cudnn.flags(allow_tf32=False, **switches):
                 assert_all_near(step(model, x), expected)
     assert len(rig.ran) == 1
 

@@ -53,7 +53,7 @@ def test_random_chains(seed):
     for _ in range(25):
         names = pick.choices(list(STEPS), k=pick.randint(1, 3))
         task = chain(names, pick.choice(ENDINGS), pick.random() < 0.5, pick.random() < 0.5)
-        fused += task.has_epilogue
+        fused += bool(task.fusion.store)
     assert fused >= 3
 
 
@@ -72,7 +72,7 @@ def test_random_chains(seed):
     ids=str,
 )
 def test_a_chain_is_fused_whole_only_if_the_epilogue_can_say_it(names, whole, transposed):
-    assert (chain(names, F.relu, transposed, True).activation == "relu") == whole
+    assert (chain(names, F.relu, transposed, True).fusion.activation.name == "relu") == whole
 
 
 def after_its_input_changes(x, w, z):

@@ -23,7 +23,12 @@ from on_torch import (
 
 from cudnn_select import Cache
 from cudnn_select.errors import ArgumentError, ArgumentTypeError
+from cudnn_select.interop.torch.eager.routes import MARGIN
 from cudnn_select.problem import PASSES
+from cudnn_select.runtime import replay
+from cudnn_select.tuning import progress
+from cudnn_select.tuning.adaptive import PACER
+from cudnn_select.tuning.search.timer import Timing
 
 pytestmark = [pytest.mark.anywhere, pytest.mark.usefixtures("rig")]
 
@@ -238,18 +243,17 @@ def test_equal_layers_and_later_processes_share_one_verdict(rig, tmp_path):
 @pytest.mark.parametrize(
     "text", [b"\xff\x00{", b"[1]\n3", b'{"size": [0], "padding": 1}', b"[" * 10**5]
 )
-def test_a_damaged_ledger_costs_only_a_contest(rig, tmp_path, text):
+def test_a_damaged_log_costs_only_a_comparison(rig, tmp_path, text):
     for _ in range(2):
         model, _ = accelerated(nn.Conv1d(4, 4, 3), cache=Cache(tmp_path))
         with torch.no_grad():
             model(floats(2, 4, 6))
-        for path in (tmp_path / "ledgers").iterdir():
+        for path in (tmp_path / "log").iterdir():
             path.write_bytes(text)
     assert len(rig.races) == len(rig.ran) == 2
 
 
 def test_later_sizes_borrow_until_they_have_recurred(rig, monkeypatch):
-    from cudnn_select.tuning.pacing import PACER
 
     model, plain = accelerated(nn.Conv1d(4, 4, 3))
     with torch.no_grad():
@@ -299,7 +303,7 @@ def test_a_layer_that_lost_still_measures_other_inputs(rig):
 
 
 def test_a_large_input_is_measured_once_the_activations_are_gone(rig, monkeypatch):
-    monkeypatch.setattr("cudnn_select.interop.torch.reach._crowds", lambda _: True)
+    monkeypatch.setattr("cudnn_select.interop.torch.eager.hooks._crowds", lambda _: True)
     model, _ = accelerated(nn.Sequential(nn.Conv1d(4, 4, 1), nn.Conv1d(4, 4, 1), nn.Tanh()))
     during = []
     model[2].register_forward_hook(lambda *_: during.append(len(rig.races)))
@@ -316,17 +320,17 @@ def test_a_large_input_is_measured_once_the_activations_are_gone(rig, monkeypatc
     [(50, 300, True), (99, 100, True), (99, 150, False), (120, 10, False)],
 )
 def test_a_layer_is_taken_for_the_gpus_time_or_for_the_hosts(device, host, taken):
-    from cudnn_select.interop.torch.routes import is_worthwhile
-    from cudnn_select.interop.torch.verdicts import Timing, Verdict
+    from cudnn_select.interop.torch.verdicts import Verdict
 
-    assert is_worthwhile([Verdict(Timing(100, 200), Timing(device, host), "timed", "")]) is taken
+    verdict = Verdict(Timing(100, 200), Timing(device, host), "timed", "")
+    assert bool(MARGIN.objection([verdict])) is not taken
 
 
 @pytest.mark.parametrize("slower", ["ours", "theirs"])
 def test_only_a_trial_puts_a_model_to_rest(rig, monkeypatch, slower):
     from types import SimpleNamespace
 
-    from cudnn_select.interop.torch import modules
+    from cudnn_select.interop.torch.eager import models
 
     model, _ = accelerated(nn.Sequential(nn.Conv1d(4, 4, 1), nn.ConvTranspose1d(4, 4, 1)))
     x, now = floats(2, 4, 6), [0.0]
@@ -340,7 +344,7 @@ def test_only_a_trial_puts_a_model_to_rest(rig, monkeypatch, slower):
     for _ in range(60):
         one_step()
         assert len(rig.ran) == 2
-    monkeypatch.setattr(modules, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    monkeypatch.setattr(models, "time", SimpleNamespace(perf_counter=lambda: now[0]))
     times = ours.trial(model, one_step)
     assert sorted(times) == pytest.approx([1, 1.05])
     assert (times.pytorch < times.accelerated) == (slower == "ours")
@@ -372,7 +376,7 @@ def test_the_functions_take_a_policy(rig, tmp_path):
     x, w = floats(2, 4, 6), floats(4, 4, 3)
     assert_all_near([ours.conv1d(x, w, cache=Cache(tmp_path), **QUICK)], [F.conv1d(x, w)])
     assert len(rig.ran) == 1
-    assert any((tmp_path / "verdicts").iterdir())
+    assert any((tmp_path / "log").iterdir())
     with pytest.raises(ArgumentError, match="time_budget"):
         ours.conv1d(x, w, time_budget=-1)
     with pytest.raises(ArgumentTypeError, match="must be a Cache"):
@@ -380,10 +384,9 @@ def test_the_functions_take_a_policy(rig, tmp_path):
 
 
 def test_long_tuning_says_so(capsys, monkeypatch):
-    from cudnn_select.interop.torch import progress
 
     monkeypatch.setattr(progress, "_QUIET_FOR", 0)
-    monkeypatch.setattr(progress, "tuning", progress._Progress())
+    monkeypatch.setattr(progress, "display", progress.Display())
     accelerated(nn.Conv1d(4, 4, 3))[0](floats(2, 4, 6))
     assert capsys.readouterr().err.startswith(
         "cudnn_select: tuning pass 1, after 0 s: forward of x 2x4x6"
@@ -392,7 +395,6 @@ def test_long_tuning_says_so(capsys, monkeypatch):
 
 def test_a_layers_steps_are_replayed_as_one_and_follow_the_weights(monkeypatch):
     from cudnn_select.interop.torch import private
-    from cudnn_select.program import replay
 
     model, plain = accelerated(nn.Conv2d(4, 8, 3))
     x, g = random(2, 4, 6, 6, dtype=torch.bfloat16), random(2, 8, 4, 4, dtype=torch.bfloat16)

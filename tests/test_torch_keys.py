@@ -65,14 +65,14 @@ def test_each_argument(rig, convolve, change):
 def test_each_flag(rig, convolve, flag, monkeypatch):
     from cudnn_select.interop.torch import precision, runner
 
-    policies, prepare = [], runner.Runner._prepare
+    policies, choose = [], runner.Runner._choose
 
-    def noted(self, layer):
-        policies.append(getattr(layer, flag))
-        return prepare(self, layer)
+    def noted(self, binding):
+        policies.append(getattr(binding.tuner.policy, flag))
+        return choose(self, binding)
 
     monkeypatch.setattr(precision, "shows_tf32", lambda _: True)
-    monkeypatch.setattr(runner.Runner, "_prepare", noted)
+    monkeypatch.setattr(runner.Runner, "_choose", noted)
     convolve(**usual_call())
     assert (set(policies), len(rig.ran)) == ({False}, 1)
     monkeypatch.setattr(torch.backends.cudnn, flag, True)

@@ -143,10 +143,11 @@ def test_we_are_alone_beside_inductors_thread_pool_but_beside_no_other_pool():
 
 @pytest.mark.parametrize(("searched", "ours_"), [(None, 9), (2, 2.2), (50, 9)])
 def test_a_race_keeps_the_least_disturbed_times(monkeypatch, searched, ours_):
-    from cudnn_select.interop.torch import contest
     from cudnn_select.tuning.search.timer import Burst, Timing
 
     runs = {"ours": (9, 30), "theirs": (40, 5)}
     bursts = {name: [Burst(Timing(each, 1), 0, 1) for each in runs[name]] for name in runs}
-    monkeypatch.setattr(contest.timer, "compare", lambda *_: bursts)
-    assert contest.race({}, searched) == {"ours": (ours_, 1), "theirs": (5, 1)}
+    from cudnn_select.interop.torch import comparison
+
+    monkeypatch.setattr(comparison.timer, "compare", lambda *_: bursts)
+    assert comparison.race({}, searched) == {"ours": (ours_, 1), "theirs": (5, 1)}

@@ -61,19 +61,19 @@ def tf32(monkeypatch):
 
     from cudnn_select.interop.torch import precision, runner
 
-    state, prepare = SimpleNamespace(taken=(), asked=[], had={}), runner.Runner._prepare
+    state, choose = SimpleNamespace(taken=(), asked=[], had={}), runner.Runner._choose
 
     def shows(theirs):
         state.asked.append(theirs.task.pass_)
         return theirs.task.pass_ in state.taken
 
-    def noted(self, layer):
-        state.had[self.task.pass_] = layer.allow_tf32
-        return prepare(self, layer)
+    def noted(self, binding):
+        state.had[self.task.pass_] = binding.tuner.policy.allow_tf32
+        return choose(self, binding)
 
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     monkeypatch.setattr(precision, "shows_tf32", shows)
-    monkeypatch.setattr(runner.Runner, "_prepare", noted)
+    monkeypatch.setattr(runner.Runner, "_choose", noted)
     return state
 
 

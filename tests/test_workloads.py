@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import pytest
 from command import run
+from reference import flags
 
 from cudnn_select.cli.options import WorkloadFlags
 from cudnn_select.errors import ArgumentError, CudnnSelectWarning
@@ -53,6 +54,13 @@ def test_a_clean_file(tmp_path):
 )
 def test_the_ways_that_people_save_it(tmp_path, variant):
     assert read(tmp_path, variant) == read(tmp_path, CLEAN)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("name", ["a\u00d7b", "\u00c4\u00d6\u00df", "\u201cq\u201d"])
+def test_names_that_are_unlike_prose_keep_their_letters(tmp_path, name, encoding):
+    text = "name,n,c,size,k,kernel\n" + f"{name},1,3,8x8,4,3\n" * 30
+    assert {layer.name for layer in read(tmp_path, text.encode(encoding))} == {name}
 
 
 @pytest.mark.parametrize(
@@ -143,11 +151,15 @@ def test_an_epilogue_is_stated_recorded_and_given_as_flags(tmp_path, activation)
     header = "c,size,k,kernel,dtype,bias,residual,activation,mixed"
     (layer,) = load.settled(read(tmp_path, f"{header}\n8,9x9,8,3,half,1,1,{activation},1\n"))
     p = layer.problem("forward")
-    assert (p.residual, p.wide_bias, p.activation) == (True, True, activation.partition(":")[0])
-    assert layer.problem("backward_filter").wide
-    assert not layer.problem("backward_data").activation
+    assert (flags(p).residual, flags(p).wide_bias, flags(p).activation) == (
+        True,
+        True,
+        activation.partition(":")[0],
+    )
+    assert layer.problem("backward_filter").dtype_of("w") == "float32"
+    assert not layer.problem("backward_data").fusion.activation.name
     record.append(path := str(tmp_path / "seen.csv"), layer)
-    assert load.settled(load.read(path))[0].epilogue("forward") == layer.epilogue("forward")
+    assert load.settled(load.read(path))[0].problem("forward") == layer.problem("forward")
     assert f"--activation={activation}" in as_flags(layer).replace("activation ", "activation=")
     with pytest.raises(ArgumentError, match="activation"):
         read(tmp_path, f"{header}\n8,9x9,8,3,half,1,1,swish,1\n")

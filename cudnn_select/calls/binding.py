@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import weakref
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from ..candidates import registry
 from ..errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -15,21 +14,19 @@ from ..errors import (
     OutOfMemoryError,
     UnsupportedError,
 )
+from ..fusion import Factor, Fusion
 from ..geometry import Geometry
 from ..lowlevel.native import dtype_name
 from ..problem import OPERANDS, Pass, Problem, Role, Shape
 from ..program.bias import bias_gradient
-from ..program.epilogue import Epilogue
 from ..program.executable import Executable
 from ..runtime.arrays import Array, Form, is_channels_last, numpy_dtype
-from ..runtime.context import current_context
-from ..tuning.audition import Ready
-from ..tuning.choice import Choice
 from ..tuning.modes import Tuner
+from ..tuning.plan import Plan
 from ..workloads import record
 from ..workloads.fields import as_flags
 from ..workloads.layer import Layer
-from .routes import Extra, Request, Route
+from .request import Extra, Request, Shortcut
 
 #: What each pass of a layer calls its two inputs.
 NAMES = {
@@ -90,13 +87,12 @@ def forms_of(geometry: Geometry, pass_: Pass, problem: Problem) -> tuple[Form, F
 
 @dataclass(frozen=True)
 class Binding:
-    """One pass of a layer on fixed shapes, with its epilogue."""
+    """One pass of a layer on fixed shapes."""
 
     geometry: Geometry
     tuner: Tuner
     pass_: Pass
     problem: Problem
-    epilogue: Epilogue
 
     @classmethod
     def of(
@@ -107,21 +103,19 @@ class Binding:
         shapes: tuple[Any, Any],
         dtype: str,
         channels_last: bool,
-        epilogue: Epilogue,
-        wide: bool,
+        fusion: Fusion,
     ) -> Binding:
-        flags = epilogue.flags | {"channels_last": channels_last, "wide": wide}
-        problem = geometry.problem(pass_, *shapes, dtype, **flags)
-        return cls(geometry, tuner, pass_, problem, epilogue)
+        problem = geometry.problem(
+            pass_, *shapes, dtype, channels_last=channels_last, fusion=fusion
+        )
+        return cls(geometry, tuner, pass_, problem)
 
     @cached_property
     def forms(self) -> tuple[Form, Form, Form, Form]:
         return forms_of(self.geometry, self.pass_, self.problem)
 
     def as_layer(self) -> Layer:
-        return Layer.of_call(
-            self.geometry, self.tuner.policy, self.pass_, self.problem, self.epilogue
-        )
+        return Layer.of_call(self.geometry, self.tuner.policy, self.pass_, self.problem)
 
     def explain(self, error: BaseException) -> None:
         policy, algo = self.tuner.policy, self.tuner.algos[self.pass_]
@@ -130,28 +124,20 @@ class Binding:
             flags += f" --workspace-limit {policy.workspace_limit}"
         error.add_note(f"To reproduce: cudnn-select explain {flags}")
 
-    def _oriented(self, ready: Ready) -> Ready:
-        """The choice, taking the inputs in the layer's order."""
-        if not self.geometry.swaps(self.pass_):
-            return ready
-        return replace(ready, executable=ready.executable.swapped())
+    def _adapted(self, plan: Plan) -> Plan:
+        """The plan, taking the inputs in the layer's order."""
+        if self.geometry.swaps(self.pass_):
+            plan.change(Executable.swapped)
+        plan.explain = self.explain
+        return plan
 
-    def choose(self, calls: int = 0) -> Ready:
+    def choose(self, calls: int = 0) -> Plan:
         self._record()
         try:
-            return self._oriented(self.tuner.choose(self.pass_, self.problem, self.epilogue, calls))
+            return self._adapted(self.tuner.choose(self.pass_, self.problem, calls))
         except (CudnnError, UnsupportedError, OutOfMemoryError) as error:
             self.explain(error)
             raise
-
-    def again(self, choice: Choice) -> Ready:
-        """A choice that another thread made, for this one."""
-        if not self.problem.n:
-            return self.choose()
-        executable = self.tuner.audition(self.pass_, self.problem, self.epilogue).executable(
-            registry.parse(choice.name)
-        )
-        return self._oriented(Ready(choice, executable))
 
     def _record(self) -> None:
         if (path := record.destination()) and self.problem.n:
@@ -160,9 +146,9 @@ class Binding:
                 seen.add((self.pass_, self.problem))
                 record.append(path, self.as_layer())
 
-    def _smaller(self, workspace: int) -> Ready | None:
-        found = self.tuner.choose_smaller(self.pass_, self.problem, self.epilogue, workspace)
-        return found and self._oriented(found)
+    def _smaller(self, workspace: int) -> Plan | None:
+        found = self.tuner.choose_smaller(self.pass_, self.problem, workspace)
+        return found and self._adapted(found)
 
     def check(self, request: Request) -> None:
         arrays = request.a, request.b, request.out, request.bias
@@ -171,23 +157,24 @@ class Binding:
             require_shape(array, form.shape, name)
         require_shape(request.residual, self.forms[2].shape, "residual")
 
-    def route(self, ready: Ready) -> Route:
-        return Route(ready, self.forms, self._smaller, self.explain)
+    def shortcut(self, plan: Plan) -> Shortcut:
+        return Shortcut(plan, self.forms, self._smaller)
 
 
 _recorded: weakref.WeakKeyDictionary[Tuner, set[object]] = weakref.WeakKeyDictionary()
 
 
-def _epilogue(request: Request) -> Epilogue:
-    residual, activation, factors = request.extra or Extra()
-    return Epilogue.of(
+def _fusion(request: Request) -> Fusion:
+    residual, activation, factor, _ = request.extra or Extra()
+    return Fusion.of(
         request.alpha,
         request.beta,
-        request.bias is not None,
-        activation,
+        bias=request.bias is not None,
         residual=residual is not None,
+        activation=activation,
+        factor=Factor(*factor) if factor else None,
         wide_bias=is_wide(request, "bias"),
-        variable=factors is not None,
+        wide=is_wide(request, "out"),
     )
 
 
@@ -197,22 +184,19 @@ def bind(geometry: Geometry, tuner: Tuner, pass_: Pass, request: Request) -> Bin
     geometry.checked_shape(a.shape, NAMES[pass_][0])
     given = dict(zip(NAMES[pass_], (a.shape, b.shape), strict=True))
     shapes = given.get("x", request.shape), given.get("w", request.shape)
-    order, wide = memory_order(geometry, a), is_wide(request, "out")
-    binding = Binding.of(geometry, tuner, pass_, shapes, dtype, order, _epilogue(request), wide)
+    order = memory_order(geometry, a)
+    binding = Binding.of(geometry, tuner, pass_, shapes, dtype, order, _fusion(request))
     binding.check(request)
     return binding
 
 
-def bind_bias_gradient(geometry: Geometry, request: Request) -> Route:
+def bind_bias_gradient(geometry: Geometry, request: Request) -> Shortcut:
     dtype = common_dtype(request)
     shape = geometry.inward(geometry.checked_shape(request.a.shape, "dy"))
     require_shape(request.out, shape[1:2], "out")
     channels_last = memory_order(geometry, request.a)
     out_dtype = "float32" if is_wide(request, "out") else dtype
-    program = bias_gradient(dtype, out_dtype, shape, channels_last, _epilogue(request))
+    program = bias_gradient(dtype, out_dtype, shape, channels_last, _fusion(request))
     dy = _form(geometry, shape, dtype, channels_last)
     db = Form.dense(shape[1:2], numpy_dtype(out_dtype))
-    choice = Choice("sum", program.workspace, None, "heuristic", ())
-    return Route(
-        Ready(choice, Executable(program, current_context(), replay=True)), (dy, dy, db, db)
-    )
+    return Shortcut(Plan.of("sum", lambda: program), (dy, dy, db, db))

@@ -1,4 +1,4 @@
-"""The path of every call: from arrays, through this thread's routes, to a launch."""
+"""The path of every call: from arrays, through this thread's shortcuts, to a launch."""
 
 from __future__ import annotations
 
@@ -15,16 +15,18 @@ from ..errors import (
     UnsupportedError,
 )
 from ..lowlevel.driver import relaxed_capture
-from ..program.executable import Addresses, Executable
+from ..program.executable import Addresses
 from ..runtime import arrays, foreign, memory, streams
 from ..runtime.arrays import Array
 from ..runtime.capture import Capture, current_capture, is_capturing
 from ..runtime.context import Context, ThreadState, current_context, this_thread
-from ..runtime.cuda import cupy, refuse_if_forked
+from ..runtime.cuda import refuse_if_forked
 from ..runtime.foreign import Loan
+from ..table import Table
+from ..tuning.plan import Plan
 from . import scalars
 from .binding import NAMES
-from .routes import Extra, Owner, Request, Route, keep
+from .request import Extra, Owner, Request, Shortcut
 
 
 def _layout(array: Array | None) -> object:
@@ -44,7 +46,7 @@ def _key(
     beta: float,
     extra: Extra | None,
 ) -> object:
-    more = extra and (extra.activation, extra.factors is None, _layout(extra.residual))
+    more = extra and (extra.activation, extra.factor, _layout(extra.residual))
     # One flat tuple is the quickest to build and to hash.
     return (
         token, device, pass_, shape, alpha, beta, more,
@@ -75,7 +77,7 @@ def run(
         if result is not None:
             return result
     request = Request(pass_, a, b, bias, shape, out, alpha, beta, extra)
-    if extra is None or extra.factors is None:
+    if extra is None or extra.factor is None:
         numbers = scalars.checked(alpha, "alpha"), scalars.checked(beta, "beta")
         if numbers[0] is None or numbers[1] is None:
             owner._changing.add(pass_)
@@ -95,7 +97,7 @@ def _variable(owner: Owner, given: Request, alpha: float | None, beta: float | N
     fixed = scalars.fixed_part(alpha, given.pass_, given.a)
     factor = given.alpha if alpha is None else alpha / fixed
     with scalars.Factors(factor, given.beta if beta is None else beta) as held:
-        extra = Extra(*(given.extra or Extra())[:2], held.values)
+        extra = Extra(*(given.extra or Extra())[:2], held.dtypes, held.values)
         return run(owner, *given[:6], fixed, float(beta != 0), extra)
 
 
@@ -133,14 +135,16 @@ def _short(
         return None
     device = get_device()
     try:
-        route = state.routes.get(
+        shortcut = state.shortcuts.get(
             _key(owner._token, device, pass_, a, b, bias, shape, out, alpha, beta, extra)
         )
     except TypeError:  # the shape or a scalar cannot be hashed
         return None
-    if route is None or route.short is None or not route.uses_left:
+    if shortcut is None or shortcut.short is None:
         return None
-    context, launch, workspace, choice, form, a_size, b_size, out_size, bias_size = route.short
+    plan, context, launch, workspace, form, a_size, b_size, out_size, bias_size = shortcut.short
+    if not plan.uses_left:
+        return None
     stream, a_memory, b_memory = get_stream(device), a.data, b.data
     at, a_at, b_at, bias_at = stream.ptr, a_memory.ptr, b_memory.ptr, 0
     if a_memory.device_id != device or b_memory.device_id != device or (at and is_capturing(at)):
@@ -167,21 +171,20 @@ def _short(
         return None
     addresses: Addresses = a_at, b_at, out_at, bias_at, 0 if block is None else block.ptr
     if extra is not None:
-        added_at = 0
         if extra.residual is not None:
             added = extra.residual.data
             added_at = added.ptr
             if added.device_id != device or added_at & 15 or 0 < abs(out_at - added_at) < out_size:
                 return None
-        addresses += added_at, *(extra.factors or (0, 0))
+            addresses += (added_at,)
+        addresses += extra.factors
     try:
         launch(at, addresses)
     except CudnnError as error:
-        route.explain(error)
+        shortcut.plan.explain(error)
         raise
-    route.uses_left -= 1
-    route.recently_used = True
-    setattr(owner._last, pass_, choice)
+    plan.uses_left -= 1
+    setattr(owner._last, pass_, plan.choice)
     return ndarray(form.shape, form.dtype, out_memory, form.strides) if out is None else out
 
 
@@ -207,35 +210,33 @@ def _long(owner: Owner, given: Request) -> Array:
         a, b, bias, out, residual = map(views.get, names)
         extra = given.extra and given.extra._replace(residual=residual)
         request = given._replace(a=a, b=b, bias=bias, shape=shape, out=out, extra=extra)
-        route = _find(owner, request, context)
+        shortcut = _find(owner, request, context)
         if out is not None:
             _check_out(views.pop("out"), views)
         try:
-            result = _launch(route, request, names, capturing)
+            result = _launch(shortcut, request, names, capturing)
         except (CudnnError, OutOfMemoryError) as error:
-            route.explain(error)
+            shortcut.plan.explain(error)
             raise
-    setattr(owner._last, given.pass_, route.ready.choice)
+    setattr(owner._last, given.pass_, shortcut.plan.choice)
     return result
 
 
-def _find(owner: Owner, request: Request, context: Context) -> Route:
+def _find(owner: Owner, request: Request, context: Context) -> Shortcut:
     assert this_thread.state
-    routes: dict[object, Route] = this_thread.state.routes
+    shortcuts: Table[object, Shortcut] = this_thread.state.shortcuts
     key = _key(owner._token, context.device, *request)
     try:
-        route = routes.get(key)
+        shortcut = shortcuts.get(key)
     except TypeError:
         activations.parse(request.extra and request.extra.activation)
         raise ArgumentTypeError(f"a shape must be a tuple of ints, not {request.shape!r}") from None
-    if route is None or not route.uses_left:
-        route = owner._resolve(request, (route.ready.review_after or 0) if route else 0)
-        route.adopt(route.ready, request)
-        keep(routes, key, route)
-    else:
-        route.recently_used = True
-    route.uses_left -= 1
-    return route
+    if shortcut is None or not shortcut.plan.uses_left:
+        shortcut = owner._resolve(request, shortcut.plan.uses if shortcut else 0)
+        shortcut.adopt(shortcut.plan, request)
+        shortcuts.put(key, shortcut)
+    shortcut.plan.uses_left -= 1
+    return shortcut
 
 
 def _check_out(out: Array, inputs: dict[str, Array]) -> None:
@@ -247,8 +248,8 @@ def _check_out(out: Array, inputs: dict[str, Array]) -> None:
             raise ArgumentError(f"out overlaps {name}; pass a separate array, or leave out unset")
 
 
-def _launch(route: Route, request: Request, names: tuple[str, ...], capturing: bool) -> Array:
-    a_form, b_form, out_form, bias_form = route.forms
+def _launch(shortcut: Shortcut, request: Request, names: tuple[str, ...], capturing: bool) -> Array:
+    a_form, b_form, out_form, bias_form = shortcut.forms
     out = request.out
     target = out if out is not None and out_form.fits(out) else out_form.empty("the result")
     if not target.size:
@@ -263,17 +264,16 @@ def _launch(route: Route, request: Request, names: tuple[str, ...], capturing: b
     if graph:
         pairs = (a, request.a), (b, request.b), (bias, request.bias), (added, request.residual)
         graph.kept += [ours for ours, theirs in pairs if ours is not theirs]
-        graph.kept += [target] * (out is not None and target is not out)
+        if out is not None and target is not out:
+            graph.kept.append(target)
     at = a.data.ptr, b.data.ptr, target.data.ptr, 0 if bias is None else bias.data.ptr
-    more = (
-        0 if added is None else added.data.ptr,
-        *((request.extra and request.extra.factors) or (0, 0)),
-    )
-    once = bool(request.beta) or more[0] == at[2]
-    while error := _try_launch(route.ready.executable, at, more, graph, once):
-        if (ready := route.smaller(route.ready.executable.program.workspace)) is None:
+    more: Addresses = () if added is None else (added.data.ptr,)
+    once = bool(request.beta) or at[2] in more
+    more += request.extra.factors if request.extra else ()
+    while error := _try_launch(shortcut.plan, at, more, graph, once):
+        if (plan := shortcut.smaller(shortcut.plan.workspace)) is None:
             raise error
-        route.adopt(ready, request)
+        shortcut.adopt(plan, request)
     if out is None:
         return target
     if target is not out:
@@ -282,10 +282,15 @@ def _launch(route: Route, request: Request, names: tuple[str, ...], capturing: b
 
 
 def _try_launch(
-    executable: Executable, at: Addresses, more: Addresses, graph: Capture | None, once: bool
+    plan: Plan, at: Addresses, more: Addresses, graph: Capture | None, once: bool
 ) -> Exception | None:
     """The error, if memory ran short and something smaller may be run in its place."""
-    size, stream, block = executable.program.workspace, cupy().cuda.get_current_stream(), None
+    executable, size, stream, block = (
+        plan.executable(),
+        plan.workspace,
+        streams.current_object(),
+        None,
+    )
     try:
         if size:
             block = (
@@ -296,7 +301,7 @@ def _try_launch(
     except OutOfMemoryError as error:
         return error
     if graph:
-        graph.kept.append(executable)
+        graph.kept += executable, plan.held
     try:
         executable.launch(stream.ptr, (*at, 0 if block is None else block.ptr, *more))
     except CudnnError as error:

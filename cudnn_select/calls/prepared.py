@@ -3,25 +3,24 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Mapping
 from typing import Any
 
 from ..activations import argument
-from ..errors import ArgumentError, ArgumentTypeError, CudnnError
-from ..lowlevel.driver import relaxed_capture
+from ..errors import ArgumentError, ArgumentTypeError
+from ..fusion import Bias, Residual
 from ..lowlevel.native import Buffer, address, stream_address
 from ..problem import ALIGNMENT, Shape
-from ..program.executable import Addresses, Executable
+from ..program.executable import Addresses
+from ..runtime import streams
 from ..runtime.arrays import Array
-from ..runtime.capture import current_capture, is_capturing
 from ..runtime.context import current_context, this_thread
-from ..runtime.cuda import cupy, refuse_if_forked
 from ..runtime.foreign import require_as_stored
 from ..runtime.memory import WORKSPACE_ALIGNMENT
-from ..tuning.audition import Ready
 from . import dispatch, scalars
 from .binding import Binding, common_dtype
-from .fixed import spectrum_of
-from .routes import Extra, Request, Route
+from .fixed import fix_weights
+from .request import Extra, Request, Shortcut
 
 _NAMES = "a", "b", "out", "bias"
 
@@ -42,31 +41,22 @@ class Prepared:
     """
 
     def __init__(
-        self,
-        binding: Binding,
-        factors: tuple[Array | None, Array | None],
-        fixed_w: Array | None = None,
+        self, binding: Binding, factors: Mapping[str, Array], fixed_w: Array | None = None
     ) -> None:
         self._binding, self._token, self._last = binding, object(), threading.local()
         self._changing: set[str] = set()
-        ready = binding.choose()
-        self._spectrum = (
-            None if fixed_w is None else spectrum_of(fixed_w, binding, ready.executable)
-        )
-        executable = self._fixed(ready.executable)
-        self.choice, self.workspace = ready.choice, executable.program.workspace
-        self.settled, self._review_after = ready.review_after is None, ready.review_after
+        self._plan = plan = binding.choose()
+        if fixed_w is not None:
+            fix_weights(plan, fixed_w, binding)
+        self.choice, self.workspace, self.settled = plan.choice, plan.workspace, plan.uses < 0
         self.shape: Shape = binding.forms[2].shape
-        self._device, self._biased = ready.executable.context.device, binding.problem.bias
-        epilogue, self._factors = binding.epilogue, factors
-        self._adds, self._activation = epilogue.residual, argument(*epilogue[4:6])
-        alpha_at, beta_at = (
-            0 if array is None else scalars.pointer(array, name, self._device)
-            for array, name in zip(factors, ("alpha", "beta"), strict=True)
-        )
-        self._pointers = (alpha_at, beta_at) if epilogue.variable else None
-        # By the state that a thread holds, which outlives the thread.
-        self._executables = {this_thread.state: executable}
+        plan.lasting(-1).held = factors
+        self._device, fusion = current_context().device, binding.problem.fusion
+        self._biased, self._adds = Bias in fusion, Residual in fusion
+        self._scalars = fusion.alpha, fusion.beta
+        self._activation = argument(fusion.activation.name, fusion.activation.slope)
+        dtypes, self._pointers = scalars.described(factors, self._device)
+        self._factor = dtypes if factors else None
 
     def __repr__(self) -> str:
         return f"<Prepared {self._binding.problem}: {self.choice.name}>"
@@ -81,9 +71,9 @@ class Prepared:
         residual: Array | None = None,
     ) -> Array:
         """Run on arrays: the pass's two inputs, in the order that the layer's method takes them."""
-        (alpha, beta), extra = self._binding.epilogue[:2], None
+        (alpha, beta), extra = self._scalars, None
         if residual is not None or self._activation or self._pointers:
-            extra = Extra(residual, self._activation, self._pointers)
+            extra = Extra(residual, self._activation, self._factor, self._pointers)
         return dispatch.run(self, self._binding.pass_, a, b, bias, None, out, alpha, beta, extra)
 
     def launch(
@@ -105,7 +95,6 @@ class Prepared:
         `stream` is an address or a stream object, and defaults to CuPy's current stream.
         """
         state = this_thread.state
-        executable = self._executables.get(state) or self._executable()
         if not type(a) is type(b) is type(out) is int:
             a, b, out = map(self._address, (a, b, out), range(3))
         if type(workspace) is not int:
@@ -115,7 +104,7 @@ class Prepared:
         if type(bias) is not int:
             bias = self._address(bias, 3)
         if type(stream) is not int:
-            stream = stream_address(stream or cupy().cuda.get_current_stream())
+            stream = stream_address(stream or streams.current())
         if (
             (a | b | out) % ALIGNMENT
             or not (a and b and out)
@@ -127,17 +116,9 @@ class Prepared:
         ):
             self._refuse(a, b, out, bias, workspace)
         at: Addresses = a, b, out, bias, workspace
-        if residual is not None or self._adds or self._pointers:
-            at += self._residual_address(residual, out), *(self._pointers or (0, 0))
-        try:
-            if stream and is_capturing(stream):
-                current_capture(stream).kept += executable, self._factors
-                executable.launch(stream, at)
-            else:
-                executable.run(stream, at)
-        except CudnnError as error:
-            self._binding.explain(error)
-            raise
+        if residual is not None or self._adds:
+            at += (self._residual_address(residual, out),)
+        self._plan.launch(stream, at + self._pointers)
 
     def _residual_address(self, residual: Buffer, out: int) -> int:
         at = self._address(residual, 2, "residual")
@@ -178,24 +159,10 @@ class Prepared:
             needs = f"needs a {name}" if wanted else f"takes no {name}"
             raise ArgumentError(f"this was prepared with {name}={wanted}, so it {needs}")
 
-    def _executable(self) -> Executable:
-        """This thread's own."""
-        refuse_if_forked()
-        self._require_device()
-        if (state := this_thread.state) not in self._executables:
-            with relaxed_capture():
-                self._executables[state] = self._fixed(self._binding.again(self.choice).executable)
-        return self._executables[state]
-
-    def _fixed(self, executable: Executable) -> Executable:
-        if self._spectrum is None or (make := executable.program.fixed) is None:
-            return executable
-        return Executable(make().program, executable.context).reading(self._spectrum)
-
     def _varies(self, request: Request) -> bool:
         return False
 
-    def _resolve(self, request: Request, calls: int) -> Route:
+    def _resolve(self, request: Request, calls: int) -> Shortcut:
         binding = self._binding
         if (dtype := common_dtype(request)) != binding.problem.dtype:
             raise ArgumentTypeError(
@@ -212,4 +179,4 @@ class Prepared:
                     f"this was prepared for {name} in {form.dtype}, not {array.dtype}; see `mixed`"
                 )
         binding.check(request)
-        return binding.route(Ready(self.choice, self._executable()))
+        return binding.shortcut(self._plan)

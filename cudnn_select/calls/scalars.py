@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 import sys
+from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
 from ..errors import ArgumentError, ArgumentTypeError
 from ..lowlevel.driver import relaxed_capture
 from ..policy import is_finite
+from ..program.executable import Addresses
 from ..runtime import foreign
-from ..runtime.arrays import Array
-from ..runtime.capture import current_capture, is_capturing
+from ..runtime.arrays import Array, is_cupys
+from ..runtime.capture import keep_if_capturing
 from ..runtime.context import current_context
-from ..runtime.cuda import cupy
 from ..runtime.foreign import Loan
-from .routes import Extra
+from .request import Extra
 
 #: A real number, or a 0-d float32 or float64 array on the GPU.
 Scalar = Any
 
+_NOTHING, _NAMES = Extra(), {"f": "float32", "d": "float64"}
 _STEP, _FURTHEST = 16, 2.0**24
 _NUMBERS, _LARGEST = (float, int), sys.float_info.max
 
@@ -41,7 +42,7 @@ def checked(value: Scalar, name: str) -> float | None:
 
 
 def pointer(array: Array, name: str, device: int) -> int:
-    """The address of a CuPy scalar, plus 1 if it is a float64."""
+    """The address of a CuPy scalar."""
     if array.shape or array.dtype.char not in "fd":
         raise ArgumentTypeError(
             f"{name} must be a real number or a 0-d float32 or float64 array, not {array.dtype} of "
@@ -49,7 +50,7 @@ def pointer(array: Array, name: str, device: int) -> int:
         )
     if array.data.device_id != device:
         raise ArgumentError(f"{name} is on device {array.data.device_id}, not on device {device}")
-    return int(array.data.ptr + (array.dtype.char == "d"))
+    return int(array.data.ptr)
 
 
 @functools.cache
@@ -74,43 +75,45 @@ def at_once(
     pass_: str, a: Array, alpha: Scalar, beta: Scalar, extra: Extra | None
 ) -> tuple[float, float, Extra] | None:
     """A plan's alpha and beta, and the factors, for the commonest kinds of scalar; else None."""
-    residual, activation, factors = extra or (None, None, None)
-    if factors or not (isinstance(beta, _NUMBERS) and abs(beta) < _LARGEST):
+    residual, activation, factor, _ = extra or _NOTHING
+    if factor or not (isinstance(beta, _NUMBERS) and abs(beta) < _LARGEST):
         return None
     if isinstance(alpha, _NUMBERS):
         if (alpha == 1 and beta in (0, 1)) or not abs(alpha) < _LARGEST:
             return None
         fixed = fixed_part(alpha, pass_, a)
-        factors = 0, 0, alpha / fixed, beta
-    elif type(alpha) is type(a) is cupy().ndarray:
-        fixed, factors = 1.0, (pointer(alpha, "alpha", a.data.device_id), 0, 1, beta)
+        extra = Extra(residual, activation, ("", ""), (alpha / fixed, float(beta)))
+    elif type(alpha) is type(a) and is_cupys(a):
+        fixed, factors = 1.0, (pointer(alpha, "alpha", a.data.device_id), 1.0, float(beta))
+        extra = Extra(residual, activation, (_NAMES[alpha.dtype.char], ""), factors)
     else:
         return None
-    return fixed, 1 if beta else 0, Extra(residual, activation, factors)
+    return fixed, 1 if beta else 0, extra
 
 
 class Factors(Loan):
-    """Holds the factors of one call on the current stream. `values` is `Extra.factors`."""
+    """Holds the factors of one call on the current stream. The rest is for `Extra`."""
 
     def __init__(self, alpha: Scalar, beta: Scalar) -> None:
         super().__init__()
-        context, self._held = current_context(), list[object]()
-        capturing, numbers, pointers = is_capturing(context.stream), [1.0, 1.0], [0, 0]
-        with relaxed_capture() if capturing else contextlib.nullcontext():
-            for place, (name, value) in enumerate((("alpha", alpha), ("beta", beta))):
-                if type(value) is float:
-                    numbers[place] = value
-                    continue
-                self._held.append(array := self.view(value, name))
-                pointers[place] = pointer(array, name, context.device)
-            if capturing:
-                current_capture(context.stream).kept += self._held
-        self.values = *pointers, *numbers
+        given = {"alpha": alpha, "beta": beta}
+        with relaxed_capture():
+            self._held = {k: self.view(v, k) for k, v in given.items() if type(v) is not float}
+            keep_if_capturing(self._held)
+        self.dtypes, addresses = described(self._held, current_context().device)
+        self.values = *addresses, *(1.0 if k in self._held else v for k, v in given.items())
 
 
-def split(value: Scalar, name: str) -> tuple[float, Array | None]:
-    """A scalar that is kept beyond one call, as a number and an array to multiply it by."""
-    if (number := checked(value, name)) is not None:
-        return number, None
+def described(arrays: Mapping[str, Array], device: int) -> tuple[tuple[str, str], Addresses]:
+    """The fields of a `Factor` and its addresses, for those of alpha and beta that are arrays."""
+    addresses = tuple(pointer(array, name, device) for name, array in arrays.items())
+    alpha, beta = (arrays[name].dtype.name if name in arrays else "" for name in ("alpha", "beta"))
+    return (alpha, beta), addresses
+
+
+def split(**given: Scalar) -> tuple[list[float], dict[str, Array]]:
+    """Scalars that are kept beyond one call, as numbers and the arrays to multiply them by."""
+    numbers = {name: checked(value, name) for name, value in given.items()}
     with Loan() as loan:
-        return 1.0, loan.view(value, name)
+        arrays = {name: loan.view(given[name], name) for name in given if numbers[name] is None}
+    return [1.0 if each is None else each for each in numbers.values()], arrays

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from math import prod
 
-from ..problem import ROLES, Problem, ceil_div, round_up
-from .candidate import Builder, Chain
+from ..fusion import Op
+from ..problem import OPERANDS, ROLES, Problem, ceil_div, round_up
+from .builder import Builder
+from .kind import Candidate, Chain
 from .rewrites.recipe import Recipe, Solve
 
 _LAUNCH = 2.5e-6  # seconds that even the smallest kernel adds
@@ -14,6 +17,17 @@ _OF_PEAK = 0.65  # of the arithmetic rate, for a good engine on a good shape
 
 def _moving(size: float, builder: Builder) -> float:
     return size / (0.9 * builder.hardware.bandwidth)
+
+
+def of_a_pass(size: float, builder: Builder) -> float:
+    """A kernel that moves this many bytes."""
+    return _LAUNCH + _moving(size, builder)
+
+
+def at_rate(p: Problem, share: float, builder: Builder) -> float:
+    """A kernel without tensor cores that reaches this share of the peak."""
+    arithmetic = p.flops / (share * builder.hardware.rate(p.number.sums, False))
+    return _LAUNCH + max(arithmetic, _moving(p.traffic, builder))
 
 
 def _occupied(channels: int, small_tile: int, large_tile: int) -> float:
@@ -45,8 +59,7 @@ def solving(problem: Problem, builder: Builder, plain_share: float = _OF_PEAK / 
 
 def directly(p: Problem, builder: Builder) -> float:
     """A hopeful time for whatever multiplies every tap, our single-channel kernels included."""
-    plain = p.flops / (_OF_PEAK * builder.hardware.rate(p.number.sums, False))
-    return min(solving(p, builder), _LAUNCH + max(plain, _moving(p.traffic, builder)))
+    return min(solving(p, builder), at_rate(p, _OF_PEAK, builder))
 
 
 def as_ranked(p: Problem, builder: Builder) -> float:
@@ -56,6 +69,8 @@ def as_ranked(p: Problem, builder: Builder) -> float:
         seconds += 2 * _moving(p.traffic, builder)  # it transposes
     if p.channels_last and min(channels) > 32 and any(each * p.itemsize % 16 for each in channels):
         seconds *= 4
+    if p.groups == p.c == p.k:
+        seconds *= 2
     return seconds * (2.5 if p.written == "w" and min(channels) < 64 and p.groups == 1 else 1)
 
 
@@ -66,17 +81,35 @@ def _copying(recipe: Recipe, outer: Problem, builder: Builder) -> float:
         for role in ROLES
         if (size := recipe.temporaries.get(f"{role}'"))
     ]
-    return sum(_LAUNCH + _moving(size, builder) for size in sizes)
+    return sum(of_a_pass(size, builder) for size in sizes)
+
+
+def _unabsorbed(p: Problem, absorbs: Callable[[Op], bool], builder: Builder) -> float:
+    """The kernels that lowering puts before and after."""
+    read, _, written = OPERANDS[p.pass_]
+    sides = (p.fusion.load, read), (p.fusion.store, written)
+    roles = (role for ops, role in sides if not all(map(absorbs, ops)))
+    return sum(of_a_pass(2 * p.nbytes(role), builder) for role in roles)
 
 
 def rewritten(rewrites: Chain, problem: Problem, builder: Builder) -> tuple[float, Problem]:
     """A hopeful time for a chain, and its inner problem. Raises UnsupportedError if it fails."""
     if not rewrites:
         return solving(problem, builder), problem
-    recipe = rewrites[0].apply(problem)
+    recipe = rewrites[0].apply(problem.core)
     parts = sum(isinstance(step, Solve) for step in recipe.steps)
     seconds, inner = rewritten(rewrites[1:], recipe.inner, builder)
     seconds = _copying(recipe, problem, builder) + parts * seconds
+    seconds += _unabsorbed(problem, lambda op: op in problem.core.fusion.store, builder)
     if recipe.spreads_nan and builder.policy.strict_nan:  # the repair step reads the result
-        seconds += _LAUNCH + _moving(problem.nbytes(problem.written), builder)
+        seconds += of_a_pass(problem.nbytes(problem.written), builder)
     return seconds, inner
+
+
+def of(candidate: Candidate, p: Problem, builder: Builder) -> float:
+    """A likely time. Raises UnsupportedError or CudnnError for some that cannot run."""
+    chain, solver = candidate
+    if not chain:
+        return solver.estimate(p, builder) + _unabsorbed(p, solver.absorbs, builder)
+    seconds, inner = rewritten(chain, p, builder)
+    return seconds + p.n / inner.n * (solver.estimate(inner, builder) - solving(inner, builder))

@@ -11,59 +11,24 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ..errors import CudnnError, UnsupportedError
-from ..lowlevel import HeuristicMode
+from ..fusion import Sparse, Whole
 from ..problem import Problem
-from ..program.epilogue import Epilogue
-from . import estimate
-from .candidate import Builder, Candidate, Chain, chain_name, innermost
-from .cudnn.barred import is_ordinary
-from .cudnn.classic import ClassicAlgorithm, ranked_algorithms
-from .cudnn.engine import CudnnEngine, compiles, fuses, graph_of, ranked_engines
-from .direct import stencil
-from .fft import solver as fft
+from . import estimate, registry
+from .builder import Builder
+from .cudnn.engine import FusedEngine, fuses
+from .cudnn.ranking import in_cudnn_order, needed_chain
+from .kind import Candidate, Chain, Solver, Trait, chain_name, innermost
 from .lowering import lower, stand_in
-from .registry import FUSED, REWRITES, SOLVERS, kinds_in
-from .rewrites import pad
-from .rewrites.pad import Pad
-from .rewrites.real import Real
 from .rewrites.split import split_if_huge, splits
-from .rewrites.transpose import Transpose
 
 
-def needed_chain(problem: Problem) -> Chain:
-    """What cuDNN needs to take the problem at all. Only transposed layers crop their input."""
-    crops = any(after < 0 for _, after in problem.padding)
-    return (*[Real()] * problem.number.complex, *[Pad()] * crops)
-
-
-def in_cudnn_order(
-    problem: Problem, builder: Builder, chain: Chain = (), fused: bool = False
+def _proposed(
+    kinds: Iterable[type[Solver]], chain: Chain, p: Problem, builder: Builder
 ) -> Iterator[Candidate]:
-    """cuDNN's ranked engines for the problem that `chain` leads to, or what stands in for them."""
-    with contextlib.suppress(CudnnError, UnsupportedError):
-        chain += needed_chain(innermost(chain, problem))
-        inner = innermost(chain, problem)
-        for engine in ranked_engines(inner, builder, fused):
-            if other := stand_in(engine, inner, builder):
-                yield Candidate(chain + other.rewrites, other.solver)
-                return
-            yield Candidate(chain, engine)
-
-
-def as_cudnn_ranks(p: Problem, builder: Builder) -> Iterator[Candidate]:
-    """cuDNN's ranking; after it, those of equal problems that ask less of it."""
-    # In a huge filter gradient the fast engines sum in 16 bits.
-    chains: list[Chain] = [split_if_huge(p) if p.written == "w" else (), (), *pad.propose(p)]
-    for chain in dict.fromkeys(chains + [(each,) for each in splits(p)]):
-        yield from in_cudnn_order(p, builder, chain)
-
-
-def as_classic_ranks(problem: Problem, builder: Builder) -> Iterator[Candidate]:
-    """Get's ranking; then that for the other memory order, since some dtypes have only one."""
-    real: Chain = (Real(),) * problem.number.complex
-    for chain in (real, (*real, Transpose())):
-        for algorithm in ranked_algorithms(innermost(chain, problem), builder):
-            yield Candidate(chain, algorithm)
+    for kind in kinds:
+        if (whole := p.fusion.get(Whole)) is None or kind.absorbs(whole):
+            seen = p if all(map(kind.absorbs, p.fusion.without(Sparse).load)) else p.loaded
+            yield from (Candidate(chain, each) for each in kind.propose(seen, chain, builder))
 
 
 @dataclass(frozen=True)
@@ -87,25 +52,21 @@ class Family:
 
     @property
     def pattern(self) -> str:
-        return f"{self.name}/{'fused' * self.fused}*".removeprefix("/")
+        return f"{self.name}/{'fused' if self.fused else ''}*".removeprefix("/")
 
     def holds(self, candidate: Candidate) -> bool:
-        fused = isinstance(candidate.solver, CudnnEngine) and candidate.solver.fused
+        fused = Trait.FUSED in candidate.solver.traits
         return (candidate.rewrites, fused) == (self.chain, self.fused)
 
     @cached_property
     def own(self) -> list[Candidate]:
         """Those that do not come from cuDNN, likeliest first."""
-        kinds = () if self.fused else SOLVERS.values()
-        solvers = (s for kind in kinds for s in kind.propose(self.inner, self.chain, self.builder))
-        found = [Candidate(self.chain, solver) for solver in solvers]
-        if self.chain and not self.fused and self.chain == needed_chain(self.problem):
-            native = (
-                each
-                for kind in (fft, stencil)
-                for each in kind.propose(self.problem, (), self.builder)
-            )
-            found[:0] = (Candidate((), each) for each in native)
+        if self.fused:
+            return []
+        found = list(_proposed(registry.SOLVERS, self.chain, self.inner, self.builder))
+        if self.chain and self.chain == needed_chain(self.problem):
+            native = [kind for kind in registry.SOLVERS if Trait.COMPLEX in kind.traits]
+            found[:0] = _proposed(native, (), self.problem, self.builder)
         return found
 
     @cached_property
@@ -125,8 +86,8 @@ def families(
     whole = needed_chain(problem)
     base = (*split_if_huge(problem), *whole)
     if among is None:
-        inner = innermost(base, problem)
-        among = (base + chain for kind in REWRITES.values() for chain in kind.propose(inner))
+        inner = innermost(base, problem).core
+        among = (base + chain for kind in registry.REWRITES for chain in kind.propose(inner))
     by_inner: dict[Problem, Family] = {}  # some chains differ only in name
     for chain in (each for each in among if each not in (whole, base)):
         with contextlib.suppress(UnsupportedError):
@@ -150,11 +111,13 @@ def involving(
     """The likeliest candidates of some kinds, where they may beat the `best` time."""
     for family in families(p, builder, 4):
         if family.estimate < best or not family.chain:
-            is_new = not kinds_in(family.chain).isdisjoint(kinds)
-            is_new |= family.fused and FUSED in kinds
-            yield from (each for each in family.own if not kinds_in(each.parts).isdisjoint(kinds))
-            engines = (each for each in family.engines if not compiles(each, p, builder))
-            yield from itertools.islice(engines, 6 * is_new)
+            is_new = not registry.kinds_in(family.chain).isdisjoint(kinds)
+            is_new |= family.fused and FusedEngine.kind in kinds
+            yield from (
+                each for each in family.own if not registry.kinds_in(each.parts).isdisjoint(kinds)
+            )
+            engines = (each for each in family.engines if not each.compiles(p, builder))
+            yield from itertools.islice(engines, 6 if is_new else 0)
 
 
 def split_to_fit(
@@ -167,24 +130,10 @@ def split_to_fit(
             smaller = Candidate((each, *candidate.rewrites), candidate.solver)
             if other := stand_in(smaller.solver, innermost(smaller.rewrites, p), builder):
                 smaller = Candidate(smaller.rewrites + other.rewrites, other.solver)
-            workspace = lower(smaller, p, Epilogue.trial(p), builder).workspace
+            workspace = lower(smaller, p, builder).workspace
             if workspace <= limit:
                 return smaller
             if previous is not None and workspace > 0.9 * previous:
                 break  # what is left does not depend on the batch
             previous = workspace
     return None
-
-
-def safer_than(candidate: Candidate, p: Problem, builder: Builder) -> list[Candidate]:
-    """For one of cuDNN's on unusual geometry: no padding at all, or its plainest engines."""
-    chain, solver = candidate
-    chain += (Real(),) * innermost(chain, p).number.complex
-    inner = innermost(chain, p)
-    if is_ordinary(inner) or not isinstance(solver, CudnnEngine | ClassicAlgorithm):
-        return []
-    if isinstance(solver, ClassicAlgorithm):
-        return [Candidate((*chain, Pad()), solver)]
-    padded = itertools.islice(in_cudnn_order(p, builder, (*chain, Pad())), 8)
-    plainest = graph_of(inner, builder).heuristics(HeuristicMode.FALLBACK)
-    return [*padded, *(Candidate(chain, CudnnEngine(config)) for config in plainest)]

@@ -2,61 +2,69 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from ..bounded import Bounded
+from ..errors import CudnnError, UnsupportedError
+from ..fusion import Unrounded
 from ..problem import Problem
+from ..table import Table
 from . import estimate
-from .candidate import Builder, Candidate, Chain
-from .cudnn.engine import compiles
-from .direct import stencil
-from .direct.depthwise import Tile
-from .direct.thin.sides import Thin
-from .families import Family, as_cudnn_ranks, families, needed_chain
-from .fft import solver as fft
-from .gemm import MatrixProduct
+from .builder import Builder
+from .cudnn.ranking import as_cudnn_ranks, needed_chain
+from .families import Family, families
+from .kind import Candidate, Chain, Trait
 from .rewrites.split import split_if_huge
 
 _FOLDS = 2  # of each kind
 _WORTH_A_REWRITE = 0.8  # of the likely time without one
-_OUR_SHARE = 0.4  # of the float32 rate, that the depthwise kernels reach
 
-_shortlists: Bounded[object, list[Chain]] = Bounded(4096)
+
+_CLEAR_LEAD = 0.9
+
+_Run = tuple[float, Iterable[Candidate]]  # with the likely time of the first
+
+_shortlists: Table[object, list[Chain]] = Table(4096)
 
 
 def likeliest(p: Problem, builder: Builder) -> Iterator[Candidate]:
-    """Candidates in the order of their promise, ending with cuDNN's own ranking."""
+    """Candidates in the order of their promise."""
     plain, *others = families(p, builder, _FOLDS, among=())
-    tiles = [each for each in plain.own if isinstance(each.solver, Tile)]
-    to_beat = estimate.as_ranked(p, builder)
-    if tiles:  # tensor cores can beat them only on a single channel
-        to_beat = (p.groups == 1) * p.flops / (_OUR_SHARE * builder.hardware.rate("float32", False))
+    runs: list[_Run] = [(seconds, [each]) for seconds, each in _estimated(plain.own, p, builder)]
+    cudnns = estimate.as_ranked(p, builder)
+    if not any(seconds < _CLEAR_LEAD * cudnns for seconds, _ in runs):  # asking cuDNN takes a while
+        runs += [_engines(family) for family in others if family.fused and not family.chain]
+        cudnns, _ = _engines(plain)
+    runs.append((cudnns, as_cudnn_ranks(p, builder)))
+    runs.sort(key=lambda run: run[0])
+    to_beat = runs[0][0]
+    is_unrivalled = p.groups > 1 and any(Trait.DEPTHWISE in c.solver.traits for c in plain.own)
+    has_room = _WORTH_A_REWRITE * to_beat > estimate.of_a_pass(p.traffic, builder)
+    if has_room and not (is_unrivalled or _best_as_it_stands(p, builder)):
+        for seconds, engines in map(_engines, _worthwhile(p, builder, to_beat)):
+            if seconds < _WORTH_A_REWRITE * to_beat:
+                yield from engines
+    for _, candidates in runs:
+        yield from candidates
 
-    def at_once(family: Family) -> Iterator[Candidate]:
-        return itertools.islice((c for c in family.engines if not compiles(c, p, builder)), 8)
 
-    stencils = [each for each in plain.own if isinstance(each.solver, stencil.Stencil)]
-    if (
-        stencils
-        and (not tiles or math.prod(p.kernel) > 64)
-        and (p.k == p.c or stencil.seconds(p, builder) < to_beat)
-    ):
-        tiles, to_beat = stencils + tiles, stencil.seconds(p, builder)
-    if builder.policy.takes_transforms and fft.seconds(p, builder) < to_beat:
-        yield from (each for each in plain.own if isinstance(each.solver, fft.Fourier))
-    if _suits_thin_kernels(p):
-        yield from (each for each in plain.own if isinstance(each.solver, Thin))
-    if to_beat and not _best_as_it_stands(p, builder):
-        for family in _worthwhile(p, builder, to_beat):
-            yield from at_once(family)
-    yield from tiles
-    for family in others:
-        yield from at_once(family) if family.fused and not family.chain else ()
-    if _suits_cublas(p):
-        yield from (each for each in plain.own if isinstance(each.solver, MatrixProduct))
-    yield from as_cudnn_ranks(p, builder)
+def _estimated(
+    candidates: Iterable[Candidate], p: Problem, builder: Builder
+) -> Iterator[tuple[float, Candidate]]:
+    for candidate in candidates:
+        with contextlib.suppress(UnsupportedError, CudnnError):
+            yield estimate.of(candidate, p, builder), candidate
+
+
+def _engines(family: Family) -> _Run:
+    """A family's first few that need no compiling."""
+    p, builder = family.problem, family.builder
+    engines = itertools.islice((c for c in family.engines if not c.compiles(p, builder)), 8)
+    for seconds, first in _estimated(engines, p, builder):
+        return seconds, itertools.chain([first], engines)
+    return math.inf, ()
 
 
 def _worthwhile(p: Problem, builder: Builder, to_beat: float) -> list[Family]:
@@ -68,7 +76,9 @@ def _worthwhile(p: Problem, builder: Builder, to_beat: float) -> list[Family]:
     def likely(family: Family) -> float:
         inner = family.inner
         hopeful = estimate.solving(inner, builder)
-        return family.estimate + (0 if inner.wide else estimate.as_ranked(inner, builder) - hopeful)
+        return family.estimate + (
+            0 if Unrounded in inner.fusion else estimate.as_ranked(inner, builder) - hopeful
+        )
 
     key = _roughly(p), builder.hardware, builder.policy.numerics(p.dtype)
     shortlist = _shortlists.get(key)
@@ -96,18 +106,3 @@ def _best_as_it_stands(p: Problem, builder: Builder) -> bool:
     # Without tensor cores a fold only adds arithmetic, though it can beat a slow backward-data.
     plain = p.dtype == "float32" and not builder.policy.allow_tf32
     return plain and min(c, k) >= 8 and p.written != "x"
-
-
-def _suits_cublas(p: Problem) -> bool:
-    """It beats cuDNN's first choice on large, aligned matrices, and can be far slower on others."""
-    if p.channels_last:
-        return p.groups == 1 and min(p.c, p.k) >= 32 and not (p.c % 8 or p.k % 8)
-    pixels = math.prod(p.size)
-    return p.written != "w" and pixels >= 512 and not (pixels % 8 or p.c % 8)
-
-
-def _suits_thin_kernels(p: Problem) -> bool:
-    """They are near the memory's limit unless the kernel is large, which suits a fold."""
-    thin, broad = sorted((p.c, p.k))
-    most = 48 if p.written == "x" and max(p.stride) > 1 else 160
-    return thin <= 4 and broad >= 16 and thin * math.prod(p.kernel) <= most

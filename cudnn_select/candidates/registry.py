@@ -2,61 +2,71 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 from ..errors import ArgumentError
-from . import gemm
-from .candidate import Candidate, Rewrite, Solver
-from .cudnn import classic, engine
-from .direct import mma, sliding, stencil, tiled
-from .direct.thin import contract, expand, outer
-from .fft import solver as fft
-from .rewrites import flip, fold, pad, real, repair, split, subsample, transpose
+from .cudnn.classic import ClassicAlgorithm
+from .cudnn.engine import CudnnEngine, FusedEngine
+from .direct.line import Line
+from .direct.mma import Mma
+from .direct.sliding import Sliding
+from .direct.stencil import Stencil, Unstaged
+from .direct.thin.contract import Contract
+from .direct.thin.expand import Expand
+from .direct.thin.outer import Outer
+from .direct.tiled import Tiled
+from .fft.solver import Fourier
+from .gemm import MatrixProduct
+from .kind import Candidate, Part, Rewrite, Solver
+from .rewrites.flip import Flip
+from .rewrites.fold import BlockFold, Fold, RowFold
+from .rewrites.pad import Pad
+from .rewrites.real import Real
+from .rewrites.repair import Repair, RepairZeros
+from .rewrites.split import Split
+from .rewrites.subsample import Subsample
+from .rewrites.transpose import Transpose
 
-T = TypeVar("T")
+P = TypeVar("P", bound=Part)
 
-#: Modules with `parse(name)` and `propose(problem, rewrites, builder)`, tried beside cuDNN's
-#: engines. Stored searches record these keys; to have a kind timed again, give it a new one.
-SOLVERS = {"fft": fft, "gemm": gemm, "sliding": sliding, "depthwise": tiled, "mma": mma}
-SOLVERS |= {"expand": expand, "contract": contract, "outer": outer, "stencil": stencil}
-#: Modules with `parse(name)` and `propose(problem)`, which yields chains of rewrites.
-REWRITES = {"subsample": subsample, "transpose": transpose, "flip": flip, "pad": pad, "fold": fold}
+#: These propose themselves, in this order, to be tried beside cuDNN's engines.
+SOLVERS: list[type[Solver]] = [Fourier, MatrixProduct, Sliding, Tiled, Mma, Expand, Contract, Outer]
+SOLVERS += [Stencil, Line]
+REWRITES: list[type[Rewrite]] = [Subsample, Transpose, Flip, Pad, Fold]
+# Others propose these.
+_MORE_SOLVERS: list[type[Solver]] = [CudnnEngine, FusedEngine, ClassicAlgorithm, Unstaged]
+_MORE_REWRITES: list[type[Rewrite]] = [Split, Real, Repair, RepairZeros, RowFold, BlockFold]
 
-FUSED, REPAIR = "fused", "repair"
+_REPAIR = "repair"
 # A search under strict_nan that knew no repair barred these, or lacked the longest stencils.
 _NEED_REPAIR = frozenset({"fold", "depthwise", "sliding", "expand", "outer", "stencil"})
 _MOST_REWRITES = 32
 
 
 def kinds() -> frozenset[str]:
-    return frozenset([*SOLVERS, *REWRITES, FUSED, REPAIR])
+    return kinds_in([*SOLVERS, *REWRITES, FusedEngine]) | {_REPAIR}
+
+
+def kinds_in(parts: Iterable[Part | type[Part]]) -> frozenset[str]:
+    return frozenset(part.kind for part in parts)
 
 
 def new_kinds(known: frozenset[str], strict_nan: bool) -> frozenset[str]:
     """What a search that had only the `known` kinds has yet to time."""
     missing = kinds() - known
-    if REPAIR not in missing:
+    if _REPAIR not in missing:
         return missing
-    return missing | _NEED_REPAIR if strict_nan else missing - {REPAIR}
+    return missing | _NEED_REPAIR if strict_nan else missing - {_REPAIR}
 
 
-def with_repair(candidate: Candidate, zeros: bool = False) -> Candidate | None:
-    """None if it has one already."""
-    if any(isinstance(each, repair.Repair) for each in candidate.rewrites):
-        return None
-    return Candidate((repair.Repair(zeros), *candidate.rewrites), candidate.solver)
-
-
-def kinds_in(parts: Iterable[Rewrite | Solver]) -> set[str]:
-    modules = {type(part).__module__ for part in parts}
-    return {kind for kind, module in (SOLVERS | REWRITES).items() if module.__name__ in modules}
-
-
-def _parse_part(name: str, parsers: Sequence[Callable[[str], T | None]], what: str) -> T:
-    for parser in parsers:
-        if (found := parser(name)) is not None:
+def _parse_part(name: str, among: Sequence[type[P]], what: str) -> P:
+    for kind in among:
+        if found := kind.parse(name):
             return found
+    for kind in among:
+        if kind.example and name.startswith(kind.template.partition("{")[0]):
+            raise ArgumentError(f"{name!r} is not written like {kind.example}, or has odd numbers")
     raise ArgumentError(f"{name!r} is not the name of {what}")
 
 
@@ -65,10 +75,10 @@ def parse(name: str) -> Candidate:
     *rewrites, solver = name.split("/")
     if len(rewrites) > _MOST_REWRITES:
         raise ArgumentError(f"a name has at most {_MOST_REWRITES} rewrites, not {len(rewrites)}")
-    rewrite_parsers = [module.parse for module in (split, real, repair, *REWRITES.values())]
-    solver_parsers = [module.parse for module in (engine, classic, *SOLVERS.values())]
-    chain = tuple(_parse_part(part, rewrite_parsers, "a rewrite") for part in rewrites)
-    return Candidate(chain, _parse_part(solver, solver_parsers, "an engine, algorithm or kernel"))
+    chain = tuple(_parse_part(part, REWRITES + _MORE_REWRITES, "a rewrite") for part in rewrites)
+    return Candidate(
+        chain, _parse_part(solver, _MORE_SOLVERS + SOLVERS, "an engine, algorithm or kernel")
+    )
 
 
 def known(name: str) -> Candidate | None:

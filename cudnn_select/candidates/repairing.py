@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Iterable
+from dataclasses import replace
 
+from ..fusion import Accumulate, Activation, Bias, Fusion, Op, Residual, Unrounded
 from ..policy import Policy
 from ..problem import Problem, round_up
-from ..program.edges import Edges
-from ..program.epilogue import Epilogue
+from ..program.around import Lower
 from ..program.repair import Doubt, repair
 from ..program.steps import (
     OUT,
@@ -22,6 +23,8 @@ from ..program.steps import (
     Program,
 )
 from ..runtime.memory import WORKSPACE_ALIGNMENT
+from .kind import Candidate
+from .rewrites.repair import Repair
 
 
 def doubt_of(program: Program, p: Problem, policy: Policy) -> Doubt:
@@ -34,10 +37,14 @@ def doubt_of(program: Program, p: Problem, policy: Policy) -> Doubt:
     return Doubt.NANS if SPREADS_NAN in program.notes or p.cropped else Doubt(0)
 
 
+def _reads_out(p: Problem) -> bool:
+    return Accumulate in p.fusion or Residual in p.fusion
+
+
 def mends_in_place(p: Problem, doubt: Doubt) -> bool:
     """Whether a finished result shows every spoiled output, and has lost nothing to mend it by."""
-    hidden = p.activation and Doubt.INFS in doubt
-    return not (p.accumulates or p.residual or hidden or Doubt.RANGE in doubt)
+    hidden = Activation in p.fusion and Doubt.INFS in doubt
+    return not (_reads_out(p) or hidden or Doubt.RANGE in doubt)
 
 
 def _ending_with(step: Mend, program: Program, room: int) -> Program:
@@ -53,31 +60,26 @@ def _ending_with(step: Mend, program: Program, room: int) -> Program:
     return Program(steps, room + program.workspace, notes, program.suspect, program.fixed and fixed)
 
 
-def mended(
-    program: Program, p: Problem, epilogue: Epilogue, doubt: Doubt, edges: Edges | None = None
-) -> Program:
+def mended(program: Program, p: Problem, doubt: Doubt) -> Program:
     """A whole program, and then one more read of its result."""
-    epilogue = edges.carried(epilogue) if edges else epilogue
-    return _ending_with(Mend(repair(p, doubt, None, edges), epilogue=epilogue), program, 0)
+    return _ending_with(Mend(repair(p, doubt, None), fusion=p.fusion), program, 0)
 
 
 def finished_by_repair(
-    lower: Callable[[Problem, Epilogue], Program],
-    p: Problem,
-    epilogue: Epilogue,
-    doubt: Doubt,
-    *,
-    keeps_alpha: bool,
-    keeps_bias: bool,
+    lower: Lower, p: Problem, doubt: Doubt, built_in: Iterable[type[Op]]
 ) -> Program:
-    """What `lower` makes of the bare sums, and a repair step that applies the epilogue."""
-    inner = p.bare.replace(accumulates=False, scaled=p.scaled and keeps_alpha)
-    if keeps_bias and p.bias:
-        inner = inner.replace(bias=True, wide_bias=p.wide_bias)
-    built_in = epilogue.share(inner)
-    rest = epilogue._replace(alpha=1.0) if inner.scaled else epilogue
-    rest = rest._replace(bias=0.0) if inner.bias else rest
-    apart = p.accumulates or p.residual  # the old `out` must outlast the sums
-    room = round_up(p.nbytes(p.written), WORKSPACE_ALIGNMENT) if apart else 0
-    step = Mend(repair(p, doubt, built_in), sums=WORKSPACE if apart else OUT, epilogue=rest)
-    return _ending_with(step, lower(inner, built_in), room)
+    """What `lower` makes of the sums with some ops `built_in`, and a repair step with the rest."""
+    first = Fusion(p.fusion.only(Unrounded, *built_in).store, p.fusion.load)
+    rest = p.fusion.after(first)
+    if bias := first.get(Bias):  # a sum that is made again still needs it
+        rest = rest.having(replace(bias, scale=0.0))
+    room = round_up(p.nbytes(p.written), WORKSPACE_ALIGNMENT) if _reads_out(p) else 0
+    step = Mend(repair(p, doubt, first), sums=WORKSPACE if room else OUT, fusion=rest)
+    return _ending_with(step, lower(p.replace(fusion=first)), room)
+
+
+def with_repair(candidate: Candidate, kind: type[Repair] = Repair) -> Candidate | None:
+    """None if it has one already."""
+    if any(isinstance(each, Repair) for each in candidate.rewrites):
+        return None
+    return Candidate((kind(), *candidate.rewrites), candidate.solver)

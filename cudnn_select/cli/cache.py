@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from ..errors import ArgumentError
+from ..fusion import Accumulate, Bias, Scale
 from ..runtime.files import write_whole
 from ..text import aligned, format_size, format_time
 from ..tuning.cache import VARIABLE, Cache, cache_for, shared_cache
@@ -30,14 +31,15 @@ def _open(folder: str | None) -> Cache:
 def _row(entry: Entry) -> tuple[str, ...]:
     key, effort = entry.key, entry.ranking.effort
     best, p = next(trial for trial in entry.ranking.trials if not trial.dropped), key.problem
-    marks = {"bias": p.bias, "alpha": p.scaled, "beta": p.accumulates, "mirrored": p.mirrored}
+    marks = {"bias": Bias in p.fusion, "alpha": Scale in p.fusion, "beta": Accumulate in p.fusion}
+    marks["mirrored"] = p.mirrored
     marks |= {"TF32": key.allow_tf32, "lax NaN": not key.strict_nan}
     marks["transforms"] = key.allow_transforms
-    search = [
-        "brief" if entry.ranking.brief else "exhaustive" if effort.exhaustive else "timed",
-        *[f"cut at {effort.seconds:g} s"] * (not effort.finished),
-        *[f"within {format_size(effort.workspace_limit)}"] * (effort.workspace_limit is not None),
-    ]
+    search = ["brief" if entry.ranking.brief else "exhaustive" if effort.exhaustive else "timed"]
+    if not effort.finished:
+        search.append(f"cut at {effort.seconds:g} s")
+    if effort.workspace_limit is not None:
+        search.append(f"within {format_size(effort.workspace_limit)}")
     return (
         f"{plain_name(key.gpu)}, cuDNN {key.cudnn}",
         ", ".join([str(p), *(mark for mark, on in marks.items() if on)]),

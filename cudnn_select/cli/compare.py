@@ -48,7 +48,7 @@ def compare(
         work = functools.partial(comparison.predict, rules=rules, profile=profile)
     gpu = profile.name if profile else current_context().hardware.name
     kinds = sorted({f"{layer.dtype} {layer.memory_order}" for layer, _ in jobs})
-    tf32 = ", TF32 allowed" * any(layer.allow_tf32 for layer, _ in jobs)
+    tf32 = ", TF32 allowed" if any(layer.allow_tf32 for layer, _ in jobs) else ""
     title = f"{', '.join(kinds)}{tf32}; {gpu}, cuDNN {version_text()}"
     say(f"{len(jobs)} passes in {title}")
 

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
-from ..activations import FUNCTIONS
 from ..calls.binding import forms_of
 from ..calls.prepared import Prepared
 from ..conv import LAYERS, Conv
+from ..fusion import Activation, Bias, Residual, Unrounded
 from ..policy import Policy
 from ..problem import Pass
 from ..runtime import streams
@@ -21,7 +21,7 @@ from ..workloads.layer import Layer
 
 def make_layer(layer: Layer, policy: Policy | None = None, **options: Any) -> Conv:
     """The layer that a row describes, under its own rules where it has them."""
-    arguments = vars(layer.policy(policy or Policy())) | layer.geometry_arguments | options
+    arguments = layer.policy(policy or Policy()).arguments | layer.geometry_arguments | options
     return LAYERS[len(layer.size), layer.transposed](**arguments)
 
 
@@ -50,8 +50,10 @@ class Exercise:
         a, b, out, bias = forms_of(layer.geometry, pass_, self.problem)
         scale = scratch.input_scale(self.problem)
         self.a, self.b = self._random(a, 4 * seed, scale), self._random(b, 4 * seed + 1, scale)
-        self.bias = self._random(bias, 4 * seed + 2, 1) if self.problem.bias else None
-        self.residual = self._random(out, 4 * seed + 3, 1) if self.problem.residual else None
+        self.bias = self._random(bias, 4 * seed + 2, 1) if Bias in self.problem.fusion else None
+        self.residual = (
+            self._random(out, 4 * seed + 3, 1) if Residual in self.problem.fusion else None
+        )
         self.out = out.empty("the result")
         self.reset()
 
@@ -71,9 +73,9 @@ class Exercise:
         method, a, b = getattr(conv, self.pass_), self.a, self.b
         third = self.bias if self.pass_ == "forward" else self.out.shape
         alpha, beta = self.layer.alpha, self.layer.beta
-        out = None if allocate and not (beta or self.problem.wide) else self.out
+        out = None if allocate and not (beta or Unrounded in self.problem.fusion) else self.out
         residual, activation = self.residual, self.layer.activation
-        if self.problem.residual or self.problem.activation:
+        if residual is not None or Activation in self.problem.fusion:
             return lambda: method(
                 a,
                 b,
@@ -98,14 +100,14 @@ class Exercise:
         sample, readings, alpha = self._sample, Readings(), self.layer.alpha
         a, b = (self.b, self.a) if self.layer.geometry.swaps(self.pass_) else (self.a, self.b)
         sums = sample.expected(readings, a.data.ptr, b.data.ptr)
-        bias = 0 if self.bias is None else sample.biases(readings, self.bias.data.ptr)
-        added = 0 if self.residual is None else sample.outputs(readings, self.residual.data.ptr)
-        epilogue = self.layer.epilogue(self.pass_)
-        scale = max(abs(alpha), epilogue.residual, bool(epilogue.activation))
+        arrays, fusion = {"bias": self.bias, "residual": self.residual}, self.problem.fusion
+        addresses = {name: each.data.ptr for name, each in arrays.items() if each is not None}
+        operands = sample.operands(readings, addresses) | {"out": 0}
+        scale = max(abs(alpha), Residual in fusion, Activation in fusion)
         wild = readings.outliers(result.data.ptr, result.dtype.name, result.size, 0, scale)
         actual = sample.outputs(readings, result.data.ptr)
         readings.fetch()
         if wild:
             return float("inf")
-        expected = FUNCTIONS[epilogue.activation](alpha * (sums + bias) + added, epilogue.slope)
+        expected = fusion.reference(sums, operands)
         return relative_error(actual / (scale or 1), expected / (scale or 1))

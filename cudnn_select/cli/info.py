@@ -18,7 +18,7 @@ from ..lowlevel.installation import INSTALL_HINT, clash, too_old
 from ..lowlevel.library import cudnn, library_path, locate, version, version_text
 from ..runtime import memory
 from ..runtime.context import current_context
-from ..runtime.cuda import cupy
+from ..runtime.cuda import driver_version
 from ..text import aligned, format_size
 from ..tuning.cache import shared_cache
 from ..workloads.fields import parse_layer
@@ -47,11 +47,11 @@ def _cudnn() -> str:
 
 
 def _gpu() -> str:
-    runtime = cupy().cuda.runtime
+
     hardware, (free, total) = current_context().hardware, memory.free_and_total()
     return (
         f"{hardware.name}, compute capability {hardware.capability / 10}, {format_size(free)} free "
-        f"of {format_size(total)}, driver for {_cuda_version(runtime.driverGetVersion())}"
+        f"of {format_size(total)}, driver for {_cuda_version(driver_version())}"
     )
 
 

@@ -6,15 +6,14 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..candidates.candidate import Builder
-from ..candidates.families import in_cudnn_order
+from ..candidates.builder import Builder
+from ..candidates.cudnn.ranking import in_cudnn_order
 from ..candidates.lowering import lower_within_limit
 from ..candidates.rewrites.split import split_if_huge
 from ..errors import ArgumentError, CudnnError, UnsupportedError, WrongResultError
 from ..lowlevel import DeviceProfile
 from ..policy import Policy
 from ..problem import Pass
-from ..program.epilogue import Epilogue
 from ..runtime.cuda import missing_gpu
 from ..runtime.hardware import Hardware
 from ..tuning.algo import policy_under
@@ -60,7 +59,7 @@ def ranking(profile: DeviceProfile, layer: Layer, pass_: Pass, policy: Policy) -
     p = layer.problem(pass_)
     for candidate in in_cudnn_order(p, builder, split_if_huge(p) if p.written == "w" else ()):
         try:
-            program = lower_within_limit(candidate, p, Epilogue.trial(p), builder)
+            program = lower_within_limit(candidate, p.typical, builder)
             if program.suspect:
                 raise WrongResultError(program.suspect.reason)
             yield Trial(candidate.name, program.workspace, notes=program.notes)

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable, Sequence
 from enum import IntEnum
 from pathlib import Path
 from typing import TypeVar
 
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
-
 from ..errors import ArgumentError
 from ..problem import Pass
-from ..tuning.search.progress import error_console
+from ..tuning import progress
 from ..workloads.layer import Layer
 
 T = TypeVar("T")
@@ -28,7 +27,8 @@ class Status(IntEnum):
 
 
 def say(message: str) -> None:
-    error_console().print(message, soft_wrap=True)
+    progress.display.erase()
+    print(message, file=sys.stderr)
 
 
 def one_line(error: BaseException) -> str:
@@ -44,22 +44,9 @@ def require_writable(path: Path | None) -> None:
 def work_through(jobs: Sequence[Job], work: Callable[[Layer, Pass], T]) -> tuple[list[T], bool]:
     """The results so far, and whether Ctrl-C cut them short."""
     results: list[T] = []
-    label = TextColumn("{task.description}", markup=False)
-    columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), label
-    console = error_console()
     try:
-        # The display redraws only between jobs, so that it takes no time from a measurement.
-        with Progress(
-            *columns,
-            console=console,
-            transient=True,
-            auto_refresh=False,
-            disable=not console.is_terminal,
-        ) as progress:
-            task = progress.add_task("", total=len(jobs))
-            for layer, pass_ in jobs:
-                description = f"{layer.name} {pass_}"
-                progress.update(task, completed=len(results), description=description, refresh=True)
+        for place, (layer, pass_) in enumerate(jobs, 1):
+            with progress.display.showing(f"{place} of {len(jobs)}: {layer.name} {pass_}"):
                 results.append(work(layer, pass_))
     except KeyboardInterrupt:
         say(f"interrupted after {len(results)} of {len(jobs)}")

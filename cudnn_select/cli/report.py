@@ -49,7 +49,7 @@ def as_csv(rows: Sequence[Row]) -> str:
 
 
 def _name(row: Row) -> str:
-    return row.layer.name + f" (x{row.layer.count})" * (row.layer.count > 1)
+    return f"{row.layer.name} (x{row.layer.count})" if row.layer.count > 1 else row.layer.name
 
 
 def as_choices(rows: Sequence[Row]) -> str:

@@ -16,9 +16,9 @@ from ..runtime.arrays import Array
 from ..runtime.foreign import Loan
 from ..tuning.modes import Tuner
 from .filtering.calls import Run, axes_of, cupyx, number, on_gpu, planned
+from .filtering.crops import crop_of
 from .filtering.filter import Filter, tuner_for
 from .filtering.job import FLOATING, WHOLE, Job
-from .filtering.windows import window
 
 __all__ = ["convolve", "convolve2d", "correlate", "correlate2d", "fftconvolve", "oaconvolve"]
 
@@ -77,7 +77,7 @@ def _plan(
     elif mode == "same":  # of a kernel for each of several results, only the middle one's is kept
         axes += [axis for axis in range(a.ndim) if axis not in axes and a.shape[axis] == 1]
     border = "zeros" if mode == "valid" or (border == "constant" and not fill) else border
-    part = window(a.shape, b.shape, axes, mode, late=planar and correlates, free=border == "zeros")
+    part = crop_of(a.shape, b.shape, axes, mode, late=planar and correlates, free=border == "zeros")
     stored = [
         each.dtype.name if each.dtype.name in (*WHOLE, *FLOATING) else result for each in (a, b)
     ]

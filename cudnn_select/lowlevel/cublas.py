@@ -106,14 +106,17 @@ class Gemm:
             p = Product(p.n, p.m, p.k, p.batches, p.b.transposed, p.a.transposed, p.out.transposed)
         (op_a, lda), (op_b, ldb) = _column_major(p.a, p.m, p.k), _column_major(p.b, p.k, p.n)
         kind, out_kind = (CONSTANTS[f"CUDA_R_{DTYPES[name].cuda}"] for name in (dtype, out_dtype))
-        sums = DTYPES[DTYPES[dtype].sums].cuda + "_FAST_TF32" * tf32
+        sums = DTYPES[DTYPES[dtype].sums].cuda + ("_FAST_TF32" if tf32 else "")
         real = "double *" if DTYPES[dtype].double else "float *"
         batched = p.batches > 1
         self._function = "cublasGemmStridedBatchedEx" if batched else "cublasGemmEx"
         self._head = op_a, op_b, p.m, p.n, p.k, ffi.new(real, alpha)
-        self._after_a = kind, lda, *[p.a.batch] * batched
-        self._after_b = kind, ldb, *[p.b.batch] * batched, ffi.new(real, beta)
-        self._after_out = out_kind, max(p.out.column, p.m), *[p.out.batch, p.batches] * batched
+        of_a, of_b, of_out = (
+            ([p.a.batch], [p.b.batch], [p.out.batch, p.batches]) if batched else ([], [], [])
+        )
+        self._after_a = kind, lda, *of_a
+        self._after_b = kind, ldb, *of_b, ffi.new(real, beta)
+        self._after_out = out_kind, max(p.out.column, p.m), *of_out
         self._tail = CONSTANTS[f"CUBLAS_COMPUTE_{sums}"], CONSTANTS["CUBLAS_GEMM_DEFAULT"]
 
     def __call__(self, handle: BlasHandle, a: int, b: int, out: int) -> None:

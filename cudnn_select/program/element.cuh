@@ -22,8 +22,10 @@ __device__ inline T narrow(Real value) {
 #else
 #if defined(FLOAT32)
 typedef float T;
-#else
+#elif defined(FLOAT64)
 typedef double T;
+#else
+#error "kernels take FLOAT16, BFLOAT16, FLOAT32 or FLOAT64"
 #endif
 typedef T Real;
 __device__ inline Real widen(T value) { return value; }
@@ -105,15 +107,12 @@ struct Operands {
     T *out;
     const T *bias;
     const T *sums;  // laid out as `out`, which it may be; only the repair step reads it
-    double alpha, bias_scale, beta, slope;
-    int activate, mend;  // the check turns the activation and the repair off, to see what they hide
-    const T *residual;   // laid out as `out`, which it may be
-    unsigned long long alpha_at, beta_at;  // 0; the address of a float; or of a double, plus 1
+    double alpha, bias_scale, beta;
+    int activate, mend;  // the check turns some ops and the repair off, to see what they hide
+#ifdef MORE_OPERANDS
+    MORE_OPERANDS  // the other ops' arrays, and then their numbers
+#endif
 };
-
-__device__ inline Real factor(unsigned long long at) {
-    return !at ? Real(1) : at & 1 ? Real(*(const double *)(at - 1)) : Real(*(const float *)at);
-}
 
 __device__ inline float logistic(float x) { return quick_inverse(1 + quick_exp2(x * -1.44269504f)); }
 __device__ inline double logistic(double x) { return 1 / (1 + exp(-x)); }
@@ -139,37 +138,39 @@ __device__ inline Real activation(Real x, Real slope) {
 #endif
 }
 
-#ifndef ACTIVATION
-#define ACTIVATION 0
-#endif
 #ifndef RESIDUAL
 #define RESIDUAL 0
 #endif
-#ifndef WIDE_BIAS
-#define WIDE_BIAS 0
-#endif
-#ifndef VARIABLE
-#define VARIABLE 0
+#ifndef ACTIVATION
+#define ACTIVATION 0
 #endif
 
 // The last step of a pass: out = activation(alpha * value + bias_scale * bias + beta * out + residual).
 struct Blend {
     const Operands &o;
-    Real alpha, bias_scale, beta, slope;
+    Real alpha, bias_scale, beta, slope = 0;
 
-    __device__ explicit Blend(const Operands &o)
-        : o(o), alpha(o.alpha), bias_scale(o.bias_scale), beta(o.beta), slope(o.slope) {
-        if (VARIABLE) {
-            const Real scale = factor(o.alpha_at);
-            alpha *= scale, bias_scale *= scale, beta *= factor(o.beta_at);
-        }
+    __device__ explicit Blend(const Operands &o) : o(o), alpha(o.alpha), bias_scale(o.bias_scale), beta(o.beta) {
+#ifdef OF_ALPHA
+        alpha *= Real(*o.of_alpha), bias_scale *= Real(*o.of_alpha);
+#endif
+#ifdef OF_BETA
+        beta *= Real(*o.of_beta);
+#endif
+#if ACTIVATION
+        slope = o.slope;
+#endif
     }
 
     __device__ bool reads() const { return RESIDUAL || beta != 0; }
     __device__ bool needed() const { return ACTIVATION || reads() || alpha != 1 || o.bias; }
 
     __device__ Real bias(int channel) const {
-        return WIDE_BIAS ? ((const Real *)o.bias)[channel] : widen(o.bias[channel]);
+#ifdef WIDE_BIAS
+        return ((const Real *)o.bias)[channel];
+#else
+        return widen(o.bias[channel]);
+#endif
     }
 
     __device__ Real shift(int channel) const { return o.bias ? bias_scale * bias(channel) : 0; }
@@ -183,7 +184,11 @@ struct Blend {
     template <int N>
     __device__ void mix(Real (&values)[N], const Real (&shifts)[N], const T *to, bool wanted = true) const {
         const Pack<N> old = load_if<N>(wanted && beta != 0, to);
-        const Pack<N> residual = RESIDUAL ? load_if<N>(wanted, o.residual + (to - o.out)) : Pack<N>{};
+#if RESIDUAL
+        const Pack<N> residual = load_if<N>(wanted, o.residual + (to - o.out));
+#else
+        const Pack<N> residual = {};
+#endif
 #pragma unroll
         for (int e = 0; e < N; ++e) {
             const Real added = shifts[e] + beta * old[e];

@@ -5,109 +5,115 @@ from __future__ import annotations
 import functools
 import struct
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from ..fusion import Bias, Factor, Fusion, Residual
 from ..lowlevel import driver
 from ..lowlevel.cublas import Gemm
 from ..problem import ALIGNMENT, OPERANDS
 from ..runtime import compiler, streams
 from ..runtime.context import Context, current_context
-from ..runtime.cuda import cupy
 from ..runtime.memory import Block
-from .epilogue import PLAIN, Epilogue
+from ..runtime.replay import Nodes, Replays
 from .kernels import KernelCall, text_of
-from .replay import Nodes, Replays
-from .steps import OUT, A, B, Blas, Classic, Cudnn, Fft, Kernel, Mend, Program, Step
+from .steps import OUT, RESIDUAL, A, B, Blas, Classic, Cudnn, Fft, Kernel, Mend, Program, Ref, Step
 
-#: Of the two inputs, the output, the bias (0 for none) and the workspace. For an epilogue that has
-#: a residual or is variable, also of the residual and of the factors of alpha and beta. A variable
-#: one may end with two more factors, as numbers.
+#: Of the program's operands. With a `Factor`, two numbers may follow.
 Addresses = tuple[Any, ...]
 _Launcher = Callable[[int, Addresses], None]
+#: Gives the index among the addresses, and the offset, of each in turn.
+_Locate = Callable[..., list[int]]
 
 _MOST_REPLAYED = 256  # steps
-_NUMBERS = 8  # their place among the addresses
-# These follow `Operands` in element.cuh.
-_OPERANDS, _POINTERS = struct.Struct("5Q4d2i3Q"), struct.Struct("5Q")
-_rescale, _SCALARS_AT = struct.Struct("3d").pack_into, _POINTERS.size
+
+# The parts of `Operands` in element.cuh.
+_POINTERS, _SCALARS, _FIXED = struct.Struct("5Q"), struct.Struct("3d"), struct.Struct("5Q3d2i")
 
 
-def _kernel(step: Kernel, context: Context) -> _Launcher:
-    call, epilogue = step.call, step.epilogue
+def _scalars(fusion: Fusion) -> tuple[float, float, float]:
+    return fusion.alpha, fusion.bias_scale, fusion.beta
+
+
+def _first_argument(step: Kernel) -> bytes:
+    """With its addresses yet to be written."""
+    fusion, numbers = step.fusion, step.fusion.arguments.values()
+    fixed = _FIXED.pack(0, 0, 0, 0, 0, *_scalars(fusion), step.activate, step.mend)
+    return fixed + struct.pack(f"{8 * len(fusion.operands)}x{len(numbers)}d", *numbers)
+
+
+def _kernel(step: Kernel, context: Context, locate: _Locate) -> _Launcher:
+    call, fusion = step.call, step.fusion
     function = compiler.load(text_of(step.source), call.name, call.shared, context.device)
-    scalars = epilogue.alpha, epilogue.bias or 0, epilogue.beta, epilogue.slope
-    activate, mend = step.activate, step.mend
-    block = array("B", _OPERANDS.pack(0, 0, 0, 0, 0, *scalars, activate, mend, 0, 0, 0))
-    fields = array("B", call.packed())
+    block, fields = array("B", _first_argument(step)), array("B", call.packed())
     table = array("Q", (block.buffer_info()[0], fields.buffer_info()[0]))
     held = table.buffer_info()[0], table, fields
-    launch_kernel, write = cupy().cuda.driver.launchKernel, _POINTERS.pack_into
+    launch_kernel, write = compiler.launcher(), _POINTERS.pack_into
     x, y, z = (*call.grid, 1, 1)[:3]
-    threads, shared, biased = call.threads, call.shared, epilogue.bias is not None
-    i, di, j, dj, k, dk, m, dm = map(int, (*step.a, *step.b, *step.out, *step.bias))
-    n, dn = map(int, step.sums)
+    threads, shared, biased = call.threads, call.shared, Bias in fusion
+    i, di, j, dj, k, dk, n, dn = locate(step.a, step.b, step.out, step.sums)
+    m, dm = locate(step.bias if biased else step.out)
 
     def launch(stream: int, at: Addresses) -> None:
         write(block, 0, at[i] + di, at[j] + dj, at[k] + dk, at[m] + dm if biased else 0, at[n] + dn)
         launch_kernel(function, x, y, z, threads, 1, 1, shared, stream, held[0], 0)
 
-    alpha, shift, beta, slope = scalars
-    variable, write_all = epilogue.variable, _OPERANDS.pack_into
+    refs = (Ref(each.name) for each in fusion.operands)
+    more = [locate(step.residual if ref == RESIDUAL else ref) for ref in refs]
+    write_more, varies = struct.Struct(f"{len(more)}Q").pack_into, Factor in fusion
+    alpha, shift, beta = _scalars(fusion)
 
     def launch_with_more(stream: int, at: Addresses) -> None:
-        first, second = (variable and at[_NUMBERS:]) or (1, 1)
-        write_all(
-            block, 0, at[i] + di, at[j] + dj, at[k] + dk, at[m] + dm if biased else 0, at[n] + dn,
-            alpha * first, shift * first, beta * second, slope, activate, mend,
-            at[5] + dk, at[6], at[7],
-        )  # fmt: skip
-        launch_kernel(function, x, y, z, threads, 1, 1, shared, stream, held[0], 0)
+        write_more(block, _FIXED.size, *[at[index] + offset for index, offset in more])
+        if varies:
+            first, second = at[-2:] if type(at[-1]) is float else (1, 1)
+            _SCALARS.pack_into(block, _POINTERS.size, alpha * first, shift * first, beta * second)
+        launch(stream, at)
 
-    return launch_with_more if epilogue.residual or variable else launch
+    return launch_with_more if more or varies else launch
 
 
-def _by_role(step: Cudnn | Classic) -> Iterator[int]:
-    """The buffer and the offset of x, w, y and the workspace."""
+def _by_role(step: Cudnn | Classic) -> tuple[Ref, ...]:
     refs = dict(zip(OPERANDS[step.pass_], (step.a, step.b, step.out), strict=True))
-    return map(int, (*refs["x"], *refs["w"], *refs["y"], *step.workspace))
+    return refs["x"], refs["w"], refs["y"], step.workspace
 
 
-def _cudnn(step: Cudnn, context: Context) -> _Launcher:
+def _cudnn(step: Cudnn, context: Context, locate: _Locate) -> _Launcher:
     execute, handle = step.plan.launch, context.handle.pointer
-    x, dx, w, dw, y, dy, r, dr = _by_role(step)
-    if step.epilogue.bias is None:
+    x, dx, w, dw, y, dy, r, dr = locate(*_by_role(step))
+    if Bias not in step.fusion:
         return lambda _, at: execute(handle, (at[x] + dx, at[w] + dw, at[y] + dy, at[r] + dr))
-    m, dm, dz, adds = *map(int, (*step.bias, step.out.offset)), step.epilogue.residual
+    adds = Residual in step.fusion
+    m, dm, z, dz = locate(step.bias, step.residual if adds else step.out)
 
     def launch(stream: int, at: Addresses) -> None:
         room, bias = at[r] + dr, at[m] + dm
         if bias % ALIGNMENT:
             streams.copy(room + step.spare, bias, step.bias_bytes, stream)
             bias = room + step.spare
-        more = (bias, at[5] + dz, room) if adds else (bias, room)
+        more = (bias, at[z] + dz, room) if adds else (bias, room)
         execute(handle, (at[x] + dx, at[w] + dw, at[y] + dy, *more))
 
     return launch
 
 
-def _classic(step: Classic, context: Context) -> _Launcher:
-    alpha, beta = step.epilogue[:2]
+def _classic(step: Classic, context: Context, locate: _Locate) -> _Launcher:
+    alpha, beta = step.fusion.alpha, step.fusion.beta
     run = functools.partial(
         step.convolution.run, step.pass_, step.algorithm, alpha=alpha, beta=beta
     )
-    x, dx, w, dw, y, dy, r, dr = _by_role(step)
+    x, dx, w, dw, y, dy, r, dr = locate(*_by_role(step))
     return lambda _, at: run(at[x] + dx, at[w] + dw, at[y] + dy, at[r] + dr, step.room)
 
 
-def _blas(step: Blas, context: Context) -> _Launcher:
-    alpha, beta = step.epilogue[:2]
+def _blas(step: Blas, context: Context, locate: _Locate) -> _Launcher:
+    alpha, beta = step.fusion.alpha, step.fusion.beta
     gemm, handle = (
         Gemm(step.product, step.dtype, step.out_dtype, step.tf32, alpha, beta),
         context.blas,
     )
-    i, di, j, dj, k, dk, r, dr = map(int, (*step.a, *step.b, *step.out, *step.workspace))
+    i, di, j, dj, k, dk, r, dr = locate(step.a, step.b, step.out, step.workspace)
 
     def launch(stream: int, at: Addresses) -> None:
         handle.use(stream, at[r] + dr, step.room)
@@ -116,13 +122,13 @@ def _blas(step: Blas, context: Context) -> _Launcher:
     return launch
 
 
-def _fft(step: Fft, context: Context) -> _Launcher:
+def _fft(step: Fft, context: Context, locate: _Locate) -> _Launcher:
     run = step.transform.launch
-    i, di, k, dk, r, dr = map(int, (*step.a, *step.out, *step.workspace))
+    i, di, k, dk, r, dr = locate(step.a, step.out, step.workspace)
     return lambda stream, at: run(stream, at[i] + di, at[k] + dk, at[r] + dr)
 
 
-_BINDERS: dict[type[Step], Callable[[Any, Context], _Launcher]] = {
+_BINDERS: dict[type[Step], Callable[[Any, Context, _Locate], _Launcher]] = {
     Kernel: _kernel,
     Mend: _kernel,
     Cudnn: _cudnn,
@@ -149,7 +155,13 @@ class Executable:
         sightings: int | None = None,
     ) -> None:
         self.program, self.context = program, context
-        self._launchers = [_BINDERS[type(step)](step, context) for step in program.steps]
+
+        def locate(*refs: Ref) -> list[int]:
+            return [
+                each for name, offset in refs for each in (program.operands.index(name), offset)
+            ]
+
+        self._launchers = [_BINDERS[type(step)](step, context, locate) for step in program.steps]
         self._replays = (
             Replays(sightings) if replay and len(program.steps) <= _MOST_REPLAYED else None
         )
@@ -174,7 +186,7 @@ class Executable:
         return other
 
     def linear(self, *, mend: bool) -> Executable:
-        """The same, but for the activation in our own kernels, and maybe for the repair."""
+        """The same, less our own kernels' ops that hide errors, and maybe less the repair."""
         steps = tuple(
             replace(step, activate=False, mend=mend) if isinstance(step, Kernel) else step
             for step in self.program.steps
@@ -190,7 +202,7 @@ class Executable:
 
     def run(self, stream: int, at: Addresses) -> None:
         """`launch`, or one launch of a CUDA graph if these addresses have kept coming back."""
-        if len(at) > _NUMBERS:
+        if type(at[-1]) is float:
             return self._run_with_numbers(stream, at)
         if self._graphs and (graph := self._graphs.get(at)):
             graph.launch(graph.address, stream)
@@ -205,10 +217,12 @@ class Executable:
 
     def _run_with_numbers(self, stream: int, at: Addresses) -> None:
         """One graph serves all numbers: each run writes its own into the kernels' nodes."""
-        if graph := self._graphs.get(key := (at[:_NUMBERS],)):
-            first, second = at[_NUMBERS:]
+        if graph := self._graphs.get(key := (at[:-2],)):
+            first, second = at[-2:]
             for node, update, alpha, shift, beta in graph.nodes:
-                _rescale(node.argument, _SCALARS_AT, alpha * first, shift * first, beta * second)
+                _SCALARS.pack_into(
+                    node.argument, _POINTERS.size, alpha * first, shift * first, beta * second
+                )
                 update()
             graph.launch(graph.address, stream)
             return
@@ -221,20 +235,13 @@ class Executable:
         nodes = []
         for step, launcher in zip(self.program.steps, self._launchers, strict=True):
             launcher(stream, at)
-            if (e := step.epilogue).variable:
-                node = driver.KernelNode(stream, _OPERANDS.size)
-                nodes.append((node, e.alpha, e.bias or 0, e.beta))
+            if isinstance(step, Kernel) and Factor in step.fusion:
+                node = driver.KernelNode(stream, len(_first_argument(step)))
+                nodes.append((node, *_scalars(step.fusion)))
         return nodes
 
 
-def launch_kernel(
-    call: KernelCall,
-    a: int = 0,
-    b: int = 0,
-    out: int = 0,
-    bias: int = 0,
-    epilogue: Epilogue = PLAIN,
-) -> None:
+def launch_kernel(call: KernelCall, a: int = 0, b: int = 0, out: int = 0) -> None:
     """Launch a kernel once, on CuPy's current stream."""
-    context, step = current_context(), Kernel(call, epilogue=epilogue._replace(bias=1.0))
-    _kernel(step, context)(context.stream, (a, b, out, bias, 0))
+    context = current_context()
+    Executable(Program((Kernel(call),)), context).launch(context.stream, (a, b, out))

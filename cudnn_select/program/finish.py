@@ -1,12 +1,15 @@
-"""The kernels that apply an epilogue where a library cannot."""
+"""The kernels that apply ops where the solver cannot."""
 
 from __future__ import annotations
 
 from math import prod
 
 from ..dtypes import DTYPES
-from ..problem import Problem, Shape, ceil_div
+from ..errors import require
+from ..problem import Padding, Problem, Shape, ceil_div
 from .kernels import INDEX_LIMIT, THREADS, KernelCall, Source, Wide, divisor, widest_vector
+
+_EACH = 4
 
 
 def _source(dtype: str = "float32", vector: int = 1) -> Source:
@@ -18,20 +21,35 @@ def around_channels(shape: Shape, channels_last: bool) -> tuple[int, int, int]:
     return (n * prod(space), channels, 1) if channels_last else (n, channels, prod(space))
 
 
-def channel_fields(p: Problem) -> tuple[object, ...]:
-    """The `Channels` of channels.cuh, for the problem's result."""
-    count = p.elements(p.written)
-    _, channels, inner = around_channels(p.shape(p.written), p.channels_last)
+def channel_fields(shape: Shape, channels_last: bool) -> tuple[object, ...]:
+    """The `Channels` of channels.cuh."""
+    count, (_, channels, inner) = prod(shape), around_channels(shape, channels_last)
     small = count < INDEX_LIMIT
     return Wide(count), Wide(inner), divisor(channels), divisor(inner if small else 1), int(small)
 
 
 def finish(p: Problem) -> KernelCall:
-    """Passes a tensor like the problem's result through its step's epilogue."""
+    """Passes a tensor like the problem's result through its step's blended ops."""
     dtype, count = p.dtype_of(p.written), p.elements(p.written)
     vector = widest_vector(DTYPES[dtype].itemsize, p.alignment, count)
     grid = (ceil_div(count, vector * THREADS),)
-    return KernelCall(_source(dtype, vector), "finish", grid, channel_fields(p))
+    return KernelCall(
+        _source(dtype, vector), "finish", grid, channel_fields(p.shape(p.written), p.channels_last)
+    )
+
+
+def pointwise(
+    dtype: str, shape: Shape, channels_last: bool = False, border: Padding = ()
+) -> KernelCall:
+    """Copies a tensor through its step's other ops. `shape` includes any `border`."""
+    require(not border or prod(shape) < INDEX_LIMIT, "a border stops at 2**31 elements")
+    axes = [(divisor(1), 1, 0)] * (3 - len(border))
+    for extent, pair in zip(shape[2:], border, strict=False):
+        axes.append((divisor(extent), extent - sum(pair), pair[0]))
+    fields = channel_fields(shape, channels_last), axes, divisor(shape[1] if channels_last else 1)
+    number, grid = DTYPES[dtype], (ceil_div(prod(shape), _EACH * THREADS),)
+    source = Source.beside(__file__, "pointwise.cu", number.real, COMPLEX=int(number.complex))
+    return KernelCall(source, "pointwise", grid, fields)
 
 
 def repeat(count: int, period: int, itemsize: int) -> KernelCall:

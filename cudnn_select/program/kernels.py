@@ -56,7 +56,7 @@ class Source(NamedTuple):
 
     path: Path
     dtype: str
-    macros: tuple[tuple[str, int], ...] = ()
+    macros: tuple[tuple[str, int | str], ...] = ()
 
     @classmethod
     def beside(cls, module: str, name: str, dtype: str, /, **macros: int) -> Source:

@@ -68,7 +68,7 @@ __device__ inline void add_terms(Value &sum, const Operands &o, const Repair &s,
     }
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-        if (!held) left[i] = {{fill_of(o)}};
+        if (!held) left[i] = fill_of(o);
         if (s.conjugate_a) left[i].conjugate();
         if (s.conjugate_b) right[i].conjugate();
         if (!is_negligible(right[i])) add_product(sum, left[i], right[i]);

@@ -7,9 +7,8 @@ from math import prod
 
 from ..dtypes import DTYPES
 from ..errors import require
+from ..fusion import PLAIN, ConvertInput, ConvertWeights, Fusion, Unrounded
 from ..problem import ROLES, Problem, Role, Shape, ceil_div, dense_strides, in_3d
-from .edges import Edges
-from .epilogue import Epilogue
 from .finish import channel_fields
 from .kernels import INDEX_LIMIT, THREADS, KernelCall, Source, Wide, divisor, widest_vector
 
@@ -31,18 +30,18 @@ def _in_5d(shape: Shape) -> Shape:
     return *shape[:2], *in_3d(shape[2:])
 
 
-def _fields(p: Problem, edges: Edges, built_in: Epilogue) -> tuple[object, ...]:
+def _fields(p: Problem, built_in: Fusion) -> tuple[object, ...]:
     shapes: dict[Role, Shape] = {role: _in_5d(p.shape(role)) for role in ROLES}
-    shapes["x"] = _in_5d((p.n, p.c, *edges.size))
+    lead = tuple(before for before, _ in p.padding)
     strides = [dense_strides(shapes[role], p.channels_last) for role in ROLES]
     wide = [Wide(each) for values in (*strides, shapes[p.written]) for each in values]
     summed = p.out_size if p.written == "w" else p.kernel
     reach = max(size + sum(pair) for size, pair in zip(p.size, p.padding, strict=True))
     require(max(prod(summed), reach, p.n) < INDEX_LIMIT, "its repair stops at 2**31 cells an axis")
-    columns = map(in_3d, (summed, p.stride, edges.size, p.out_size, p.kernel, p.dilation))
+    columns = map(in_3d, (summed, p.stride, p.size, p.out_size, p.kernel, p.dilation))
     axes = [
         (divisor(extent), divisor(stride), *rest)
-        for extent, stride, *rest in zip(*columns, in_3d(edges.lead, 0), strict=True)
+        for extent, stride, *rest in zip(*columns, in_3d(lead, 0), strict=True)
     ]
     c, k = p.c // p.groups, p.k // p.groups
     depth = {"x": k, "w": p.n, "y": c}[p.written]
@@ -50,18 +49,25 @@ def _fields(p: Problem, edges: Edges, built_in: Epilogue) -> tuple[object, ...]:
     conjugate_a = p.written == "w" and not p.conjugated
     conjugate_b = p.conjugated != (p.written == "x")
     flags = p.channels_last, p.mirrored, not p.cropped, conjugate_a, conjugate_b
-    scales = float(built_in.alpha), float(built_in.bias or 0)
-    return wide, scales, axes, c, k, depth, prod(summed), flags, channel_fields(p)
+    scales = float(built_in.alpha), float(built_in.bias_scale)
+    return (
+        wide,
+        scales,
+        axes,
+        c,
+        k,
+        depth,
+        prod(summed),
+        flags,
+        channel_fields(p.shape(p.written), p.channels_last),
+    )
 
 
-def repair(
-    p: Problem, doubt: Doubt, built_in: Epilogue | None, edges: Edges | None = None
-) -> KernelCall:
-    """The sums have only `built_in` of the epilogue in them, or with None all of it."""
+def repair(p: Problem, doubt: Doubt, built_in: Fusion | None) -> KernelCall:
+    """The sums have only `built_in` of the fusion in them, or with None all of it."""
+    require(not any(op.cuda for op in p.fusion), "its repair cannot do the ops that it absorbs")
+    require(p.dtype_of(p.written) in DTYPES, "an integer result cannot be repaired")
     dtype, count = DTYPES[p.dtype_of(p.written)], p.elements(p.written)
-    edges = edges or Edges.of(p)
-    if p.wide:
-        edges = edges._replace(image=p.dtype, weights=p.dtype)
     team, vector = 1, 1
     if p.written != "w":
         vector = widest_vector(dtype.itemsize, p.alignment, count)
@@ -70,8 +76,10 @@ def repair(
         blocks = ceil_div(count, THREADS)
     else:
         team, blocks = THREADS, min(count, _TEAMS)
-    macros = {str(each.name): int(each in doubt) for each in Doubt} | edges.macros
+    macros = {str(each.name): int(each in doubt) for each in Doubt}
+    if Unrounded in p.fusion:  # the kernel's own type is the result's
+        macros |= {**ConvertInput(p.dtype).macros, **ConvertWeights(p.dtype).macros}
     macros |= {"WRITTEN": ROLES.index(p.written), "COMPLEX": int(dtype.complex)}
     macros |= {"FINISHES": int(built_in is not None), "TEAM": team, "VECTOR": vector}
     source = Source.beside(__file__, "repair.cu", dtype.real, **macros)
-    return KernelCall(source, "repair", (blocks,), _fields(p, edges, built_in or Epilogue()))
+    return KernelCall(source, "repair", (blocks,), _fields(p, built_in or PLAIN))

@@ -5,15 +5,14 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from enum import IntEnum
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from ..fusion import PLAIN, Fusion
 from ..lowlevel import Convolution, Plan
 from ..lowlevel.cublas import Product
 from ..lowlevel.cufft import Transform
 from ..problem import ALIGNMENT, Pass, round_up
-from .epilogue import PLAIN, Epilogue
 from .kernels import KernelCall, Source, digest_of
 
 #: The note of a program that multiplies inputs by zeros of its own, which spreads a NaN.
@@ -24,40 +23,32 @@ TRANSFORMS = frozenset({"FFT", "WINOGRAD"})
 REPAIRED = "REPAIRED"
 
 
-class Buffer(IntEnum):
-    """Each is its place among the addresses that a program runs on."""
-
-    A = 0
-    B = 1
-    OUT = 2
-    BIAS = 3
-    WORKSPACE = 4
-    RESIDUAL = 5  # this and the scalars' pointers follow only if the epilogue needs any of them
-
-
 class Ref(NamedTuple):
-    buffer: int  # a `Buffer`, until programs are joined
+    buffer: str  # one of the program's operands
     offset: int = 0  # bytes
 
     def plus(self, offset: int) -> Ref:
         return Ref(self.buffer, self.offset + offset)
 
 
-A, B, OUT, WORKSPACE = Ref(Buffer.A), Ref(Buffer.B), Ref(Buffer.OUT), Ref(Buffer.WORKSPACE)
-BIAS, RESIDUAL = Ref(Buffer.BIAS), Ref(Buffer.RESIDUAL)
+#: The first addresses of every pass. That of a missing bias is 0.
+FIRST_OPERANDS = "a", "b", "out", "bias", "workspace"
+A, B, OUT, BIAS, WORKSPACE = map(Ref, FIRST_OPERANDS)
+RESIDUAL = Ref("residual")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Step:
-    """Reads `a` and `b`, and writes `out` through its epilogue. A residual lies as `out` does."""
+    """Reads `a` and `b`, and writes `out` through its fusion."""
 
     a: Ref = A
     b: Ref = B
     out: Ref = OUT
     bias: Ref = BIAS
+    residual: Ref = RESIDUAL
     workspace: Ref = WORKSPACE
     sums: Ref = OUT  # what an earlier step made of `a` and `b`, for a step that mends it
-    epilogue: Epilogue = PLAIN
+    fusion: Fusion = PLAIN
 
     @property
     def identity(self) -> object:
@@ -74,7 +65,7 @@ class Kernel(Step):
     @property
     def source(self) -> Source:
         source = self.call.source
-        return source._replace(macros=source.macros + self.epilogue.macros)
+        return source._replace(macros=source.macros + tuple(self.fusion.macros.items()))
 
     @property
     def identity(self) -> object:
@@ -88,7 +79,7 @@ class Mend(Kernel):
 
 @dataclass(frozen=True)
 class Cudnn(Step):
-    """A plan of the graph interface, which has the epilogue built in."""
+    """A plan of the graph interface, which has the fusion built in."""
 
     pass_: Pass
     engine: str
@@ -155,17 +146,23 @@ class Program:
     notes: tuple[str, ...] = ()
     suspect: Flaw | None = None  # what its engine is known to do on such problems
     fixed: Callable[[], Fixed] | None = None  # if weights that never change make it quicker
+    operands: tuple[str, ...] = FIRST_OPERANDS  # a launch's addresses follow this order
+
+    def taking(self, fusion: Fusion) -> Program:
+        """As the whole of a pass with these ops."""
+        return replace(self, operands=(*FIRST_OPERANDS, *(each.name for each in fusion.operands)))
 
     def placed(
         self, a: Ref, b: Ref, out: Ref, workspace: Ref = WORKSPACE, bias: Ref = BIAS
     ) -> tuple[Step, ...]:
         """The steps, with its buffers lying elsewhere."""
-        places = a, b, out, bias, workspace, RESIDUAL.plus(out.offset * (out.buffer == Buffer.OUT))
+        places = {"a": a, "b": b, "out": out, "workspace": workspace, "bias": bias}
+        places["residual"] = RESIDUAL.plus(out.offset if out.buffer == "out" else 0)
 
         def moved(step: Step) -> Step:
-            refs = step.a, step.b, step.out, step.bias, step.workspace, step.sums
-            a, b, out, bias, room, sums = (places[ref.buffer].plus(ref.offset) for ref in refs)
-            return replace(step, a=a, b=b, out=out, bias=bias, workspace=room, sums=sums)
+            refs = {name: ref for name, ref in vars(step).items() if isinstance(ref, Ref)}
+            changes: Any = {name: places[ref.buffer].plus(ref.offset) for name, ref in refs.items()}
+            return replace(step, **changes)
 
         return tuple(map(moved, self.steps))
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from ..dtypes import DTYPES
+from ..fusion import Fusion
 from ..problem import ceil_div
-from .epilogue import Epilogue
 from .kernels import THREADS, KernelCall, Source, Wide
 from .steps import Kernel, Program, Step
 
@@ -28,8 +28,10 @@ def sum_partials(dtype: str, count: int, parts: int) -> KernelCall:
 
 
 def summed(
-    first: Step, dtype: str, count: int, parts: int, epilogue: Epilogue, notes: tuple[str, ...] = ()
+    first: Step, dtype: str, count: int, parts: int, fusion: Fusion, notes: tuple[str, ...] = ()
 ) -> Program:
     """`first`, which writes rows of partial sums into the workspace, and then their total."""
-    total = Kernel(sum_partials(dtype, count, parts), a=first.out, epilogue=epilogue)
-    return Program((first, total), first.out.offset + count * parts * sum_size(dtype), notes)
+    total = Kernel(sum_partials(dtype, count, parts), a=first.out, fusion=fusion)
+    return Program(
+        (first, total), first.out.offset + count * parts * sum_size(dtype), notes
+    ).taking(fusion)

@@ -32,6 +32,14 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     return dtype
 
 
+def is_cupys(value: object) -> bool:
+    return isinstance(value, cupy().ndarray)
+
+
+def uploaded(values: Any) -> Array:
+    return cupy().asarray(values)
+
+
 def is_channels_last(shape: Shape, strides: Shape, default: bool) -> bool:
     """The order in memory of an array whose axes are (batch, channels, *space)."""
     steps = [abs(s) for s, size in zip(strides[2:], shape[2:], strict=True) if size > 1 and s]

@@ -10,7 +10,7 @@ import functools
 import hashlib
 import itertools
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -101,3 +101,8 @@ def load(text: str, name: str, shared: int, device: int) -> int:
             raise OutOfMemoryError("the GPU has no room to load a kernel") from error
         raise UnsupportedError(f"this GPU cannot load its kernel: {error}") from error
     return function
+
+
+def launcher() -> Callable[..., None]:
+    """The driver's function, which takes what `load` returns."""
+    return cupy().cuda.driver.launchKernel  # type: ignore[no-any-return]

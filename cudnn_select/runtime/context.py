@@ -17,6 +17,7 @@ from ..lowlevel import Handle, version
 from ..lowlevel.cublas import BlasHandle
 from ..lowlevel.driver import relaxed_capture
 from ..lowlevel.installation import dropped_gpu
+from ..table import Table
 from . import once
 from .cuda import cupy
 from .hardware import hardware_of
@@ -24,6 +25,8 @@ from .memory import Block, allocate, allocate_to_keep
 
 # Most plans want a few hundred bytes. Keeping that block spares each call a trip to the pool.
 _KEPT_WORKSPACE = 2**20
+#: That one thread keeps. A plan of cuDNN's holds about 200 KiB of host memory.
+MOST_SHORTCUTS = 1024
 
 
 class Context:
@@ -74,12 +77,12 @@ class Context:
 
 
 class ThreadState:
-    """A context for each device, the routes of calls, and the parts of CuPy that they need."""
+    """A context for each device, the shortcuts of calls, and the parts of CuPy that they need."""
 
     def __init__(self) -> None:
         cp = cupy()
         self.contexts: dict[int, Context] = {}
-        self.routes: dict[object, Any] = {}
+        self.shortcuts: Table[object, Any] = Table(MOST_SHORTCUTS)
         self.tools = (
             cp.ndarray,
             cp.cuda.get_current_stream,

@@ -42,6 +42,15 @@ def cupy() -> Any:
     return _module
 
 
+def on_device(device: int) -> Any:
+    """A context manager."""
+    return cupy().cuda.Device(device)
+
+
+def driver_version() -> int:
+    return int(cupy().cuda.runtime.driverGetVersion())
+
+
 def missing_gpu() -> str | None:
     """Why this process cannot run convolutions, or None if it can."""
     try:

@@ -13,6 +13,10 @@ def current() -> int:
     return int(cupy().cuda.get_current_stream().ptr)
 
 
+def current_object() -> Any:
+    return cupy().cuda.get_current_stream()
+
+
 def synchronize() -> None:
     cupy().cuda.get_current_stream().synchronize()
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from ..candidates import registry
-from ..candidates.candidate import Candidate
+from ..candidates.kind import Candidate
 from ..errors import ArgumentError, ArgumentTypeError
 from ..policy import Policy
 from ..problem import PASSES, Pass, as_pass
@@ -24,6 +24,7 @@ THEANO = {
 }
 _CUDNNS = "heuristic", "classic:get", "classic:find"
 MODES = ("timed", "instant", "adaptive", "exhaustive", *_CUDNNS, *THEANO)
+SEARCHING = "timed", "exhaustive", "adaptive", "time_on_shape_change"
 DEFAULT = "timed"
 
 

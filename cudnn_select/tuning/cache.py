@@ -21,17 +21,16 @@ from typing import Any
 
 import platformdirs
 
-from ..bounded import Bounded
 from ..errors import ArgumentError, ArgumentTypeError, StorageError, warn_once
 from ..policy import OFF
 from ..runtime.files import PARTIAL, expanded, write_whole
+from ..table import Table
 from .choice import Choice
 from .ranking import Effort, Ranking
 from .store.format1 import FORMAT, Entry, Key, LaterReleaseError, check_format
-from .store.ledgers import Ledgers
+from .store.log import Log
 from .store.neighbours import Neighbours
 from .store.plans import Plans
-from .store.verdicts import Verdicts
 
 VARIABLE = "CUDNN_SELECT_CACHE"
 _IN_MEMORY = 1024  # keys
@@ -49,7 +48,7 @@ def _file_name(ranking: Ranking) -> str:
     kind = "brief" if ranking.brief else "exhaustive" if effort.exhaustive else "timed"
     reach = "finished" if effort.finished else f"{effort.seconds!r}s"
     limit = "unlimited" if effort.workspace_limit is None else f"{effort.workspace_limit}B"
-    return f"v{FORMAT}-{kind}-{reach}-{limit}.json"
+    return f"v{FORMAT}-{kind}-{reach}-{limit}{'-frugal' if effort.frugal else ''}.json"
 
 
 def _read_json(path: Path, largest: int) -> Any:
@@ -83,16 +82,14 @@ class Cache:
         if path is not None and not isinstance(path, str | os.PathLike):
             raise ArgumentTypeError(f"a Cache takes a folder's path or None, not {path!r}")
         self.path = None if path is None else expanded(path).absolute()
-        self.plans, self.verdicts = Plans(self.path), Verdicts(self.path)
-        self.ledgers, self._neighbours = Ledgers(self.path), Neighbours(self.path)
+        self.plans, self.log = Plans(self.path), Log(self.path)
+        self._neighbours = Neighbours(self.path)
         #: Names it in compiled code, which can hold only text.
         self.label = str(self.path or _UNSAVED + uuid.uuid4().hex)
         _labelled.setdefault(self.label, self)
         #: The answers of the modes that do not search, which are kept only in memory.
-        self.answers: Bounded[object, Choice] = Bounded(_IN_MEMORY)
-        self._memory: Bounded[str, dict[str, Entry]] = Bounded(
-            _IN_MEMORY if path else 16 * _IN_MEMORY
-        )
+        self.answers: Table[object, Choice] = Table(_IN_MEMORY)
+        self._memory: Table[str, dict[str, Entry]] = Table(_IN_MEMORY if path else 16 * _IN_MEMORY)
 
     def __repr__(self) -> str:
         return f"Cache({None if self.path is None else str(self.path)!r})"
@@ -190,7 +187,7 @@ class Cache:
 
     def entries(self) -> list[Entry]:
         """Every stored search."""
-        found = [entry for known in self._memory.values() for entry in known.values()]
+        found = [entry for known in self._memory.held() for entry in known.values()]
         found += [entry for folder in self._folders() for entry in self._read_folder(folder)]
         return list({(e.key, _file_name(e.ranking)): e for e in found}.values())
 
@@ -233,7 +230,7 @@ class Cache:
         return added, len(data["entries"])
 
     def clear(self) -> int:
-        """Forget every choice, verdict and compiled plan; return how many searches were removed.
+        """Forget every choice, measurement and compiled plan; return how many searches went.
 
         Other files in the folder are left. Calls that are already prepared keep their choice.
         """
@@ -249,8 +246,7 @@ class Cache:
             with contextlib.suppress(OSError):
                 folder.rmdir()
         self.plans.clear()
-        self.verdicts.clear()
-        self.ledgers.clear()
+        self.log.clear()
         self._neighbours.clear()
         self.answers.clear()
         self._memory.clear()

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Annotated, Literal
+
+import msgspec
 
 from ..errors import WrongResultError
 from ..text import aligned, format_size, format_time
 
 Origin = Literal["heuristic", "timed", "stored", "borrowed", "estimated", "pinned"]
+
+Bytes = Annotated[int, msgspec.Meta(ge=0)]
+Seconds = Annotated[float, msgspec.Meta(ge=0, le=sys.float_info.max)]
 
 #: The note of a trial that was dropped for its results.
 WRONG = "WRONG"
@@ -24,16 +30,17 @@ class Trial:
     """One candidate's outcome. Times are seconds for one call."""
 
     name: str
-    workspace: int | None = None
-    time: float | None = None  # on the device
-    host_time: float | None = None
+    workspace: Bytes | None = None
+    time: Seconds | None = None  # on the device
+    host_time: Seconds | None = None
     dropped: str | None = None  # why it cannot or need not run
     checked: bool = False
     notes: tuple[str, ...] = ()
 
     @classmethod
     def refused(cls, name: str, error: Exception) -> Trial:
-        return cls(name, dropped=str(error), notes=(WRONG,) * isinstance(error, WrongResultError))
+        notes = (WRONG,) if isinstance(error, WrongResultError) else ()
+        return cls(name, dropped=str(error), notes=notes)
 
     @cached_property
     def cost(self) -> float:
@@ -46,7 +53,8 @@ class Trial:
 
     @property
     def remarks(self) -> str:
-        said = ["checked"] * self.checked + [note.lower().replace("_", " ") for note in self.notes]
+        notes = ("checked", *self.notes) if self.checked else self.notes
+        said = [note.lower().replace("_", " ") for note in notes]
         return f"dropped: {self.dropped}" if self.dropped else ", ".join(said)
 
 
@@ -92,7 +100,7 @@ class Choice:
             size = format_size(trial.workspace)
             times = format_time(trial.time), format_time(trial.host_time)
             described = f"{trial.name}  ({trial.remarks})" if trial.remarks else trial.name
-            rows.append(("*" * (trial.name == self.name), *times, size, described))
+            rows.append(("*" if trial.name == self.name else "", *times, size, described))
         lines = [f"{self.name} ({self.source})", aligned(rows, ">>>><")]
         if hidden := len(self.ranking) - len(shown):
             lines.append(f"and {hidden} more; .table() shows them all")

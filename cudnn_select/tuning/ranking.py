@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from .choice import Trial
+from .choice import Bytes, Seconds, Trial
 
 #: Costs within this share of each other count as a tie.
 NEAR_TIE = 0.01
@@ -20,10 +20,11 @@ SCREENING_NOISE = 0.12
 class Effort:
     """How much a search did, or how much is asked of one."""
 
-    seconds: float
-    workspace_limit: int | None = None
+    seconds: Seconds
+    workspace_limit: Bytes | None = None
     exhaustive: bool = False
     finished: bool = False  # it ran out of candidates before it ran out of time
+    frugal: bool = False  # it passes over what would raise a model's peak memory
 
     @property
     def room(self) -> float:
@@ -32,7 +33,8 @@ class Effort:
     def covers(self, asked: Effort) -> bool:
         """Whether a search this thorough answers the request."""
         long_enough = self.finished or self.seconds >= asked.seconds
-        return long_enough and self.exhaustive >= asked.exhaustive and self.room >= asked.room
+        roomy = self.room >= asked.room and self.frugal <= asked.frugal
+        return long_enough and roomy and self.exhaustive >= asked.exhaustive
 
     @property
     def merit(self) -> tuple[bool, float, bool, float]:
@@ -55,15 +57,6 @@ class Ranking:
         return self.effort.covers(asked) and not (
             self.brief and (self.trials[0].workspace or 0) > asked.room
         )
-
-    def for_today(self) -> tuple[Trial, ...]:
-        """The trials, led by any that host time kept back before launches were replayed."""
-        timed = [t for t in self.trials if t.time is not None and not t.dropped]
-        bound = timed[0].cost / (1 + SCREENING_NOISE) if timed else 0
-        better = [t for t in timed if (t.time or 0) < bound and t.cost < bound]
-        if not better:
-            return self.trials
-        return *best_first(better), *(trial for trial in self.trials if trial not in better)
 
 
 def near_best(trials: Iterable[Trial], margin: float, host_noise: float) -> list[Trial]:

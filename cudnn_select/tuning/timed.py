@@ -9,20 +9,19 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ..candidates import registry
-from ..candidates.candidate import innermost
 from ..candidates.families import involving
-from ..candidates.lowering import stand_in
-from ..errors import OutOfMemoryError, UnsupportedError, warn_once
+from ..errors import OutOfMemoryError, warn_once
+from ..problem import Problem
 from ..runtime import memory
 from ..text import format_size, format_time
-from .audition import RETRY_AFTER, Audition, Ready, warn_of_memory
+from . import progress
 from .checking.scratch import GUARD
-from .choice import Trial
+from .plan import Plan
 from .ranking import Effort, Ranking, best_first
 from .search.bench import GpuBench
-from .search.progress import searching
 from .search.score import Search
 from .search.strategy import Strategy
+from .selector import Selector, warn_of_memory
 from .store.format1 import Key
 from .untimed import heuristic, instant, stored
 
@@ -34,40 +33,48 @@ _LEADERS = 4
 _FAR_ABOVE = 8  # times our estimate of the best
 
 
-def timed(audition: Audition, effort: Effort) -> Ready:
-    ranking = audition.cache.get(audition.key, effort)
-    if audition.capturing or (ranking and not _new_kinds(ranking, audition.key)):
-        return stored(audition, effort) or instant(audition)
+def timed(selector: Selector, effort: Effort) -> Plan:
+    ranking = selector.cache.get(selector.key, effort)
+    if selector.capturing or (ranking and not _new_kinds(ranking, selector.key)):
+        return stored(selector, effort) or instant(selector)
     with SEARCHING:
-        ranking = audition.cache.get(audition.key, effort)  # another thread may have been first
+        ranking = selector.cache.get(selector.key, effort)  # another thread may have been first
         try:
             if ranking:
-                if _new_kinds(ranking, audition.key):
-                    audition.cache.put(audition.key, _topped_up(audition, ranking, effort))
-                return stored(audition, effort) or instant(audition)
-            return _all_that_fits(audition, effort) or _searched(audition, effort)
+                if _new_kinds(ranking, selector.key):
+                    selector.cache.put(selector.key, _topped_up(selector, ranking, effort))
+                return stored(selector, effort) or instant(selector)
+            return _all_that_fits(selector, effort) or _searched(selector, effort)
         except OutOfMemoryError:
             pass
         memory.release_spare()
-        warn_of_memory(audition.problem, "it is not tuned yet")
-        return replace(instant(audition), review_after=RETRY_AFTER)
+        warn_of_memory(selector.problem, "it is not tuned yet")
+        return instant(selector).for_now()
 
 
 def _new_kinds(ranking: Ranking, key: Key) -> frozenset[str]:
     return registry.new_kinds(ranking.known, key.strict_nan)
 
 
+def _shown(p: Problem, effort: Effort) -> contextlib.AbstractContextManager[None]:
+    if effort.frugal:
+        return progress.display.tuning(p)
+    if effort.exhaustive:
+        return progress.display.showing(f"searching for at most {effort.seconds:g} s: the {p}")
+    return contextlib.nullcontext()
+
+
 @contextlib.contextmanager
-def _strategy(audition: Audition, effort: Effort) -> Iterator[Strategy]:
+def _strategy(selector: Selector, effort: Effort) -> Iterator[Strategy]:
     # Of the many plans that a search compiles, only those that are used again are kept.
-    builder = replace(audition.builder, plans=None)
-    with searching(audition.problem, effort), audition.gate() as gate:
-        yield Strategy(Search(GpuBench(gate, builder, effort), effort), audition.problem, builder)
+    builder = replace(selector.builder, plans=None)
+    with _shown(selector.problem, effort), selector.gate() as gate:
+        yield Strategy(Search(GpuBench(gate, builder, effort), effort), selector.problem, builder)
 
 
-def _all_that_fits(audition: Audition, effort: Effort) -> Ready | None:
+def _all_that_fits(selector: Selector, effort: Effort) -> Plan | None:
     """A stored search under a lower limit, if there is still no room to look beyond it."""
-    searches = audition.cache.searches(audition.key)
+    searches = selector.cache.searches(selector.key)
     enough = [
         each
         for each in searches
@@ -76,15 +83,15 @@ def _all_that_fits(audition: Audition, effort: Effort) -> Ready | None:
     roomiest = max(enough, key=lambda each: each.effort.room, default=None)
     if roomiest is None or roomiest.effort.room >= effort.room:
         return None
-    if memory.has_room(int(roomiest.effort.room) + 1 + audition.problem.traffic + 10 * GUARD):
+    if memory.has_room(int(roomiest.effort.room) + 1 + selector.problem.traffic + 10 * GUARD):
         return None
-    ready = audition.from_ranking(roomiest, "stored")
-    return ready and replace(ready, review_after=RETRY_AFTER)
+    plan = selector.from_ranking(roomiest, "stored")
+    return plan and plan.for_now()
 
 
-def _searched(audition: Audition, effort: Effort) -> Ready:
-    p, near = audition.problem, None if effort.exhaustive else _near_search(audition, effort)
-    with _strategy(audition, effort) as strategy:
+def _searched(selector: Selector, effort: Effort) -> Plan:
+    p, near = selector.problem, None if effort.exhaustive else _near_search(selector, effort)
+    with _strategy(selector, effort) as strategy:
         search, ranking = strategy.search, None
         if near:
             ranking = _if_its_leaders_hold(strategy, *near)
@@ -99,27 +106,27 @@ def _searched(audition: Audition, effort: Effort) -> Ready:
             )
     if search.starved or memory.is_scarce():
         raise OutOfMemoryError("the search ran short of memory")
-    if (ready := audition.from_ranking(ranking, "timed")) is None:
-        return heuristic(audition)
-    audition.cache.put(audition.key, ranking)
+    if (plan := selector.from_ranking(ranking, "timed")) is None:
+        return heuristic(selector)
+    selector.cache.put(selector.key, ranking)
     if ranking.effort.room < effort.room:
         memory.release_spare()
         warn_of_memory(p, f"it is tuned within {format_size(ranking.effort.workspace_limit)}")
-        return replace(ready, review_after=RETRY_AFTER)
-    return ready
+        return plan.for_now()
+    return plan
 
 
-def _near_search(audition: Audition, effort: Effort) -> tuple[Ranking, float] | None:
+def _near_search(selector: Selector, effort: Effort) -> tuple[Ranking, float] | None:
     """A whole search at a size nearby, and how many times its work this problem has."""
-    if lender := audition.cache.lender(audition.key, effort):
-        ratio = audition.problem.flops / lender.key.problem.flops
+    if lender := selector.cache.lender(selector.key, effort):
+        ratio = selector.problem.flops / lender.key.problem.flops
         if 1 / _NEAR <= ratio <= _NEAR and not _new_kinds(lender.ranking, lender.key):
             return lender.ranking, ratio
     return None
 
 
 def _if_its_leaders_hold(strategy: Strategy, near: Ranking, ratio: float) -> Ranking | None:
-    search, theirs = strategy.search, [trial for trial in near.for_today() if not trial.dropped]
+    search, theirs = strategy.search, [trial for trial in near.trials if not trial.dropped]
     leaders = (registry.known(t.name) for t in theirs if t.cost < 1.5 * theirs[0].cost)
     strategy.attempt_each(strategy.precompiled(filter(None, leaders)), _LEADERS)
     # Smaller problems fill the GPU less well.
@@ -131,16 +138,16 @@ def _if_its_leaders_hold(strategy: Strategy, near: Ranking, ratio: float) -> Ran
     return replace(ranking, effort=effort, known=registry.kinds(), brief=True)
 
 
-def _topped_up(audition: Audition, old: Ranking, asked: Effort) -> Ranking:
+def _topped_up(selector: Selector, old: Ranking, asked: Effort) -> Ranking:
     """An earlier release's search, with the candidates that it did not know timed against it."""
-    p, builder, kinds = audition.problem, audition.builder, _new_kinds(old, audition.key)
+    p, builder, kinds = selector.problem, selector.builder, _new_kinds(old, selector.key)
     old = replace(old, known=old.known | kinds)
-    trials = [_unless_replaced(trial, audition) for trial in old.for_today()]
-    standing = [t for t in trials if not t.dropped and audition.policy.fits(t.workspace or 0)]
+    trials = old.trials
+    standing = [t for t in trials if not t.dropped and selector.policy.fits(t.workspace or 0)]
     best = standing[0].cost if standing else math.inf
     if not (newcomers := list(involving(kinds, p, builder, best))):
         return old
-    with _strategy(audition, replace(asked, exhaustive=False)) as strategy:
+    with _strategy(selector, replace(asked, exhaustive=False)) as strategy:
         strategy.attempt_each(filter(None, (registry.known(t.name) for t in standing)), 1)
         strategy.compile_ahead(newcomers)
         strategy.attempt_each(newcomers)
@@ -151,15 +158,5 @@ def _topped_up(audition: Audition, old: Ranking, asked: Effort) -> Ranking:
         return old
     others += [trial for trial in trials if trial.name not in strategy.search.trials]
     ordered = best_first(t for t in others if not t.dropped) + [t for t in others if t.dropped]
-    effort = replace(old.effort, workspace_limit=asked.workspace_limit)
+    effort = replace(old.effort, workspace_limit=asked.workspace_limit, frugal=asked.frugal)
     return replace(old, trials=(winner, *ordered), effort=effort)
-
-
-def _unless_replaced(trial: Trial, audition: Audition) -> Trial:
-    """Its time says nothing once another solver runs in its place."""
-    if not trial.dropped and (candidate := registry.known(trial.name)):
-        with contextlib.suppress(UnsupportedError):
-            inner = innermost(candidate.rewrites, audition.problem)
-            if inner.wide and stand_in(candidate.solver, inner, audition.builder):
-                return replace(trial, dropped="it rounded its partial sums")
-    return trial

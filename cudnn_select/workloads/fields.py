@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from ..activations import LEAKY, NAMES, Activation
+from ..activations import LEAKY, NAMES, ActivationArgument
 from ..dtypes import DTYPES
 from ..errors import ArgumentError
 from ..geometry import LAYOUTS, MODES
@@ -99,7 +99,7 @@ def _real(text: str) -> float:
     return number
 
 
-def _activation(text: str) -> Activation:
+def _activation(text: str) -> ActivationArgument:
     name, colon, slope = text.partition(":")
     name = _among((*NAMES, LEAKY, "none"))(name)
     if (name == LEAKY) != bool(colon):

@@ -7,13 +7,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..activations import Activation, argument
+from ..activations import ActivationArgument, argument
 from ..dtypes import DTYPES
 from ..errors import ArgumentError
+from ..fusion import Bias, Factor, Fusion, Residual, Unrounded
 from ..geometry import Geometry
 from ..policy import SWITCHES, Policy
 from ..problem import PASSES, Padding, Pass, Problem, Shape
-from ..program.epilogue import Epilogue
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Layer:
     strict_nan: bool | None = None
     allow_transforms: bool | None = None
     residual: bool = False
-    activation: Activation = None
+    activation: ActivationArgument = None
     mixed: bool = False
 
     @property
@@ -59,7 +59,8 @@ class Layer:
     @property
     def geometry_arguments(self) -> dict[str, Any]:
         names = ["stride", "padding", "dilation", "groups", "mode"]
-        names += ["output_padding"] * (self.transposed or any(self.output_padding))
+        if self.transposed or any(self.output_padding):
+            names.append("output_padding")
         return {name: getattr(self, name) for name in names} | {"layout": self.layout or "NCHW"}
 
     @property
@@ -86,30 +87,24 @@ class Layer:
             self.w_shape,
             self.dtype or "float32",
             channels_last=self.channels_last,
-            wide=self._widens and pass_ == "backward_filter",
-            **self.epilogue(pass_).flags,
+            fusion=self.fusion(pass_),
         )
 
-    @property
-    def _widens(self) -> bool:
-        return self.mixed and DTYPES[self.dtype or "float32"].narrow
-
-    def epilogue(self, pass_: Pass) -> Epilogue:
+    def fusion(self, pass_: Pass) -> Fusion:
+        wide = self.mixed and DTYPES[self.dtype or "float32"].narrow
         if pass_ != "forward":
-            return Epilogue(self.alpha, self.beta)
-        flags = {"residual": self.residual, "wide_bias": self._widens and self.bias}
-        return Epilogue.of(self.alpha, self.beta, self.bias, self.activation, **flags)
+            return Fusion.of(self.alpha, self.beta, wide=wide and pass_ == "backward_filter")
+        flags = {"bias": self.bias, "residual": self.residual, "wide_bias": wide}
+        return Fusion.of(self.alpha, self.beta, activation=self.activation, factor=None, **flags)
 
     def policy(self, default: Policy) -> Policy:
         own = {name: getattr(self, name) for name in SWITCHES}
         return replace(default, **{name: value for name, value in own.items() if value is not None})
 
     @classmethod
-    def of_call(
-        cls, geometry: Geometry, policy: Policy, pass_: Pass, problem: Problem, epilogue: Epilogue
-    ) -> Layer:
+    def of_call(cls, geometry: Geometry, policy: Policy, pass_: Pass, problem: Problem) -> Layer:
         """The row that states a layer's call again."""
-        g, p = geometry, problem
+        g, p, fusion = geometry, problem, problem.fusion
         c, k, size = (p.k, p.c, p.out_size) if g.transposed else (p.c, p.k, p.size)
         return cls(
             p.n,
@@ -125,7 +120,7 @@ class Layer:
             passes=(pass_,),
             transposed=g.transposed,
             mode="convolution" if g.mirrored else "cross_correlation",
-            bias=p.bias,
+            bias=Bias in fusion,
             dtype=p.dtype,
             layout=g.layout,
             memory_order="NHWC" if p.channels_last else "NCHW",
@@ -134,11 +129,11 @@ class Layer:
             strict_nan=policy.strict_nan,
             allow_transforms=policy.allow_transforms,
             # Any value stands for one that varies.
-            alpha=0.5 if epilogue.variable else epilogue.alpha,
-            beta=epilogue.beta,
-            residual=p.residual,
-            activation=argument(epilogue.activation, epilogue.slope),
-            mixed=p.wide or p.wide_bias,
+            alpha=0.5 if Factor in fusion else fusion.alpha,
+            beta=fusion.beta,
+            residual=Residual in fusion,
+            activation=argument(fusion.activation.name, fusion.activation.slope),
+            mixed=Unrounded in fusion or p.bias_dtype != p.dtype,
         )
 
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-import codecs
 import csv
 import difflib
 import io
+import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
+
+from charset_normalizer import from_bytes
 
 from ..errors import ArgumentError
 from .fields import PARSERS, REQUIRED, FieldError, column_name, parse_layer
@@ -17,26 +19,17 @@ from .layer import Layer
 LARGEST_FILE = 16 * 2**20
 MOST_ROWS = 100_000
 _SEPARATORS = ",;\t|"
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "latin_1"]
 _HEADER_WITHIN = 50  # lines
 
 
 def _decode(data: bytes, path: Path) -> str:
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise ArgumentError(f"{path} is a spreadsheet or an archive; save it as CSV")
-    encodings = ["utf-8-sig", "cp1252", "latin-1"]
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encodings = ["utf-32"]
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = ["utf-16"]
-    elif data[:40].count(0) > 10:  # UTF-16 with no mark
-        big_endian = data[:200:2].count(0) > data[1:200:2].count(0)
-        encodings = ["utf-16-be" if big_endian else "utf-16-le"]
-    for encoding in encodings:
-        try:
-            return data.decode(encoding).rstrip("\x1a")
-        except UnicodeDecodeError:
-            continue
-    raise ArgumentError(f"{path} is not a text file; a workload is a CSV file or an ONNX model")
+    # A table of numbers is too little like prose for the readings to be ranked by their language.
+    readings = from_bytes(data, threshold=math.inf, cp_isolation=_ENCODINGS)
+    best = max(readings, key=lambda each: ("kernel" in str(each).lower(), each.encoding == "utf_8"))
+    return str(best).rstrip("\x1a")
 
 
 def _rows(

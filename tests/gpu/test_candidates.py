@@ -46,7 +46,7 @@ def test_gemm(p):
 @given(p=depthwise_problems(), index=st.integers(0, 2))
 def test_depthwise(pass_, p, index):
     p = p.replace(pass_=pass_)
-    tiles = list(tiled.propose(p, (), None))
+    tiles = list(tiled.Tiled.propose(p, (), None))
     Case(p).check(pinned(p, tiles[index % len(tiles)].name))
 
 

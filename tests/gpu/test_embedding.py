@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from on_gpu import Case, in_new_process, layer_for, plain
-from reference import assert_close, blended, random_operands
+from reference import assert_close, blended, flags, random_operands
 
 from cudnn_select import Cache, hosted
 from cudnn_select.interop import cupy_cudnn
@@ -156,7 +156,7 @@ def test_the_calls_of_cupy_13(cp, pass_, d_layout, w_layout, bias):
 
     layouts = (d_layout, d_layout, w_layout) if p.written == "w" else (d_layout, w_layout, d_layout)
     a, b, out = (cp.asarray(laid_out(*pair)) for pair in zip((a, b, old), layouts, strict=True))
-    biases = cp.asarray(biases) if p.bias else None
+    biases = cp.asarray(biases) if flags(p).bias else None
     arrays = {"y": (a, b, biases, out), "x": (b, a, biases, out), "w": (a, b, out)}[p.written]
     options = {
         "auto_tune": False,

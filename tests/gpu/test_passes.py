@@ -7,15 +7,14 @@ from reference import assert_close, convolve, exactly, random_array
 from strategies import problems
 
 from cudnn_select import Cache, Conv1d, Conv2d, CudnnSelectError
-from cudnn_select.candidates.cudnn.engine import compiles, graph_of, vet
-from cudnn_select.candidates.families import in_cudnn_order
+from cudnn_select.candidates.cudnn.engine import graph_of, vet
+from cudnn_select.candidates.cudnn.ranking import in_cudnn_order
 from cudnn_select.dtypes import DTYPES
 from cudnn_select.lowlevel import NumericalNote
 from cudnn_select.problem import PASSES
-from cudnn_select.program.epilogue import Epilogue
-from cudnn_select.tuning.audition import Audition
 from cudnn_select.tuning.ranking import Effort
 from cudnn_select.tuning.search.bench import GpuBench
+from cudnn_select.tuning.selector import Selector
 
 pytestmark = pytest.mark.gpu
 
@@ -68,10 +67,10 @@ def test_problems_that_cudnn_gets_wrong_or_refuses(p, algo):
 def test_every_engine_that_we_allow_passes_the_checks(p):
     """Where no check can run there are only the bars."""
     rules = builder(allow_tf32=True)
-    with Audition(p, Epilogue(), rules.policy, Cache(None)).gate() as gate:
+    with Selector(p, rules.policy, Cache(None)).gate() as gate:
         bench, ranked = GpuBench(gate, rules, Effort(1)), list(in_cudnn_order(p, rules))
         for candidate in {c.solver.config.engine: c for c in reversed(ranked)}.values():
-            if compiles(candidate, p, rules):
+            if candidate.compiles(p, rules):
                 continue
             try:
                 executable = bench.prepare(candidate)

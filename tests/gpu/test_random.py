@@ -6,12 +6,12 @@ import re
 import pytest
 from awkward import KINDS, NOT_FINITE, Awkward
 from on_gpu import Case, layer_for
-from reference import assert_close
+from reference import assert_close, flags, having
 
 from cudnn_select import Cache, CudnnSelectError
 from cudnn_select.activations import FUNCTIONS
 from cudnn_select.problem import PASSES, Problem
-from cudnn_select.program import replay
+from cudnn_select.runtime import replay
 
 pytestmark = pytest.mark.gpu
 
@@ -44,18 +44,19 @@ def wild_problem(seed):
     geometry = zip(*(axis() for _ in range(rank)), strict=True)
     precision = pick(("float16", "bfloat16", "float32", "tf32", "tf32", "float64", "complex64"))
     dtype = "float32" if precision == "tf32" else precision
-    flags = {name: pick((True, False)) for name in ("channels_last", "mirrored")}
-    flags |= {name: pick((True, False, False)) for name in ("bias", "scaled", "accumulates")}
-    p = Problem(pick(PASSES), pick((1, 2, 5)), c, k, *geometry, groups, dtype, **flags)
+    more = {name: pick((True, False)) for name in ("channels_last", "mirrored")}
+    more |= {name: pick((True, False, False)) for name in ("bias", "scaled", "accumulates")}
+    p = having(Problem(pick(PASSES), pick((1, 2, 5)), c, k, *geometry, groups, dtype), **more)
     mixed = p.number.narrow and pick((True, False, False))
-    p = p.replace(variable=pick((True,) + (False,) * 4), wide=mixed and p.written == "w")
+    p = having(p, variable=pick((True,) + (False,) * 4), wide=mixed and p.written == "w")
     if p.pass_ == "forward":
         activation = pick(("", "", "relu", "relu", *FUNCTIONS))
         residual = pick((True, False, False))
-        p = p.replace(
+        p = having(
+            p,
             activation="" if p.number.complex else activation,
             residual=residual,
-            wide_bias=mixed and p.bias,
+            wide_bias=mixed and flags(p).bias,
         )
     return p, precision
 

@@ -11,11 +11,11 @@ from on_gpu import Case, first_precompiled, in_new_process, layer_for, plain
 from reference import assert_close
 
 from cudnn_select import Cache, CudnnSelectWarning, errors
-from cudnn_select.calls import routes
 from cudnn_select.problem import PASSES
 from cudnn_select.runtime import capture
-from cudnn_select.runtime.context import this_thread
-from cudnn_select.tuning import modes, pacing
+from cudnn_select.runtime.context import current_context, this_thread
+from cudnn_select.table import Table
+from cudnn_select.tuning import adaptive
 from cudnn_select.tuning.search.bench import GpuBench
 
 pytestmark = pytest.mark.gpu
@@ -70,7 +70,7 @@ def test_imported_choices_are_checked_before_they_run(tmp_path, searches):
     choice = case.check(layer_for(case.p, cache=there, time_budget=0.05))
     assert choice.source == "stored"
     assert next(trial for trial in choice.ranking if trial.name == choice.name).checked
-    assert list((there.path / "verdicts").iterdir())
+    assert list((there.path / "log").iterdir())
     assert len(searches) == 1
 
 
@@ -167,7 +167,7 @@ def test_a_captured_call_outlives_its_layer(cp, searches, pass_, kind, shape):
         graph = stream.end_capture()
         choice = conv.choice(pass_)
         del conv
-        this_thread.state.routes.clear()
+        this_thread.state.shortcuts.clear()
         gc.collect()
         capture.release_finished()
         # Memory that the graph had let go of would be handed out again here.
@@ -296,7 +296,7 @@ def test_an_interrupted_search_stores_nothing_and_spoils_nothing(monkeypatch):
 
 def test_adaptive_tunes_only_what_recurs(monkeypatch, searches):
     hours = iter(range(0, 10**9, 3600))
-    monkeypatch.setattr(modes, "PACER", pacing.Pacer(lambda: next(hours)))
+    monkeypatch.setattr(adaptive, "PACER", adaptive.Pacer(lambda: next(hours)))
     case = Case(plain())
     conv = layer_for(case.p, algo="adaptive", cache=Cache(None), time_budget=0.05)
     for _ in range(200):
@@ -309,11 +309,12 @@ def test_adaptive_tunes_only_what_recurs(monkeypatch, searches):
 
 
 def test_prepared_calls_are_bounded(cp, monkeypatch):
-    monkeypatch.setattr(routes, "MOST_ROUTES", 8)
+    current_context()
+    monkeypatch.setattr(this_thread.state, "shortcuts", Table(8))
     conv, w = layer_for(plain(), algo="heuristic"), cp.ones((1, 1, 3, 3), "float32")
     for width in [*range(3, 30), 3]:
         assert conv(cp.ones((1, 1, 3, width), "float32"), w).get().max() == 9
-    assert len(this_thread.state.routes) <= 8
+    assert len(this_thread.state.shortcuts.held()) <= 8
 
 
 def test_a_running_program_is_recorded(tmp_path, monkeypatch):

@@ -1,25 +1,25 @@
 import logging
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
 from on_gpu import Case, builder, layer_for, plain
-from reference import assert_close
+from reference import assert_close, flags
 
 from cudnn_select import Cache
-from cudnn_select.candidates.candidate import Candidate
-from cudnn_select.candidates.families import in_cudnn_order
+from cudnn_select.candidates.cudnn.ranking import in_cudnn_order
+from cudnn_select.candidates.kind import Candidate, Solver
 from cudnn_select.candidates.lowering import lower
 from cudnn_select.errors import UnsupportedError
+from cudnn_select.fusion import Accumulate, Blended, Scale
 from cudnn_select.problem import PASSES
-from cudnn_select.program.epilogue import Epilogue
 from cudnn_select.program.steps import OUT, WORKSPACE, Kernel
 from cudnn_select.tuning.algo import MODES
-from cudnn_select.tuning.audition import Audition
 from cudnn_select.tuning.checking.scratch import over_range
 from cudnn_select.tuning.ranking import Effort
 from cudnn_select.tuning.search.bench import GpuBench
 from cudnn_select.tuning.search.score import Search
+from cudnn_select.tuning.selector import Selector
 
 pytestmark = pytest.mark.gpu
 
@@ -97,19 +97,19 @@ def test_the_callers_data_does_not_sway_the_search(cp, value):
     assert case.check(conv).ranking[0].checked
 
 
-class Planted:
+@dataclass(frozen=True)
+class Planted(Solver):
     """cuDNN's first choice, with a fault."""
 
-    takes_epilogue = True
+    fault: str
 
-    def __init__(self, name):
-        self.name = name
+    template, absorbed = "{fault}", (Blended,)
 
-    def lower(self, p, epilogue, builder):
+    def lower(self, p, builder):
         right = next(in_cudnn_order(p, builder))
-        changes = {"ignores beta": {"beta": 0}, "ignores alpha": {"alpha": 1}}.get(self.name, {})
+        changes = {"ignores beta": (Accumulate,), "ignores alpha": (Scale,)}.get(self.name, ())
         part = p.replace(n=p.n - (self.name == "skips an edge"))
-        program = lower(right, part, epilogue._replace(**changes), builder)
+        program = lower(right, part.replace(fusion=p.fusion.without(*changes)), builder)
         spoiled = {
             "overruns": OUT.plus(p.nbytes("y")),
             "underruns": OUT.plus(-2),
@@ -118,9 +118,7 @@ class Planted:
         }
         if self.name not in spoiled:
             return program
-        write = Kernel(
-            over_range("fill", p.dtype, 1), out=spoiled[self.name], epilogue=Epilogue(0, 8.5)
-        )
+        write = Kernel(over_range("fill", p.dtype, 1, centre=8.5), out=spoiled[self.name])
         return replace(program, steps=(*program.steps, write))
 
 
@@ -140,7 +138,7 @@ class Planted:
 def test_a_faulty_candidate_is_dropped(name, accumulates, reason):
     p = plain(n=8, dtype="float16", channels_last=True, scaled=True, accumulates=accumulates)
     lax = builder(strict_nan=False)  # the engine behind them all may lose a -Inf
-    with Audition(p, Epilogue(), lax.policy, Cache(None)).gate() as gate:
+    with Selector(p, lax.policy, Cache(None)).gate() as gate:
         search = Search(GpuBench(gate, lax, Effort(1)), Effort(1))
         search.attempt(Candidate((), Planted(name)))
         (faulty,) = search.finish().trials
@@ -155,7 +153,9 @@ def test_prepare(cp, pass_):
     case = Case(plain(pass_, bias=True, scaled=True, accumulates=True, channels_last=True))
     p, conv = case.p, layer_for(case.p, time_budget=0.05)
     shapes = (case.outward(np.empty(p.shape(role))).shape for role in "xw")
-    run = conv.prepare(pass_, *shapes, "float32", bias=p.bias, alpha=case.alpha, beta=case.beta)
+    run = conv.prepare(
+        pass_, *shapes, "float32", bias=flags(p).bias, alpha=case.alpha, beta=case.beta
+    )
     assert (run.workspace, run.shape) == (run.choice.workspace, case.expected.shape)
     for _ in range(2):
         assert_close(run(case.a, case.b, case.bias, out=case.old.copy()), case.expected, p.dtype)

@@ -169,8 +169,8 @@ def test_dispatch_modes_see_the_convolution(through, our_launches, monkeypatch):
     from torch.fx.experimental.proxy_tensor import make_fx
     from torch.utils.flop_counter import FlopCounterMode
 
-    monkeypatch.setattr("cudnn_select.interop.torch.routes.is_worthwhile", lambda _: True)
-    monkeypatch.setattr("cudnn_select.interop.torch.routes._TIE", 1e9)
+    monkeypatch.setattr("cudnn_select.interop.torch.verdicts.Margin.objection", lambda *_: "")
+    monkeypatch.setattr("cudnn_select.interop.torch.verdicts.Margin.ties", lambda *_: True)
     layer, x = nn.Conv2d(3, 4, 3, bias=False).cuda().double(), random(2, 3, 8, 8)
     model = (
         ours.accelerate(layer)
@@ -198,7 +198,7 @@ def test_with_cudnn_switched_off_pytorch_runs_it(our_launches):
 def test_what_no_engine_takes_goes_to_pytorch(our_launches, monkeypatch):
     """As on a GPU without bfloat16."""
     monkeypatch.setattr(
-        "cudnn_select.tuning.audition.lower_within_limit", lambda *_: require(False, "no")
+        "cudnn_select.tuning.selector.lower_within_limit", lambda *_: require(False, "no")
     )
     tensors = random(3, 5, 7, 7, dtype=torch.bfloat16), random(6, 5, 3, 3, dtype=torch.bfloat16)
     both = (with_gradients(module.conv2d, *tensors) for module in (ours, F))

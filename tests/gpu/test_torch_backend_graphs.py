@@ -36,7 +36,7 @@ def test_reduce_overhead_captures_our_launches(rig, dynamic):
     assert not counters["inductor"]["cudagraph_skips"]
 
 
-def test_a_real_contest_takes_a_layer_where_pytorch_is_far_behind():
+def test_a_real_comparison_takes_a_layer_where_pytorch_is_far_behind():
     code = """
         import torch
         from cudnn_select.interop.torch import backend, report

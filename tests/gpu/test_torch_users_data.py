@@ -1,4 +1,4 @@
-"""Default settings in PyTorch, with real contests, on data as users have it."""
+"""Default settings in PyTorch, with real comparisons, on data as users have it."""
 
 import pytest
 from on_torch import F, forget, nn, ours, torch

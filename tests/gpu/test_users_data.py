@@ -10,7 +10,7 @@ from cudnn_select import Cache, Conv1d, Conv2d
 from cudnn_select.interop import ndimage, signal
 from cudnn_select.interop.filtering.filter import LAST
 from cudnn_select.runtime.context import current_context
-from cudnn_select.tuning.pacing import PACER
+from cudnn_select.tuning.adaptive import PACER
 
 pytestmark = pytest.mark.gpu
 

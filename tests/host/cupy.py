@@ -183,7 +183,8 @@ _functions, _shared_limits = [], {}
 
 
 def _function(module, name):
-    _functions.append((name, getattr(ctypes.CDLL(_functions[module].decode()), f"run_{name}")))
+    library = ctypes.CDLL(_functions[module].decode())
+    _functions.append((name, library[f"run_{name}"], library[f"first_size_{name}"]()))
     return len(_functions) - 1
 
 
@@ -191,7 +192,7 @@ kernel_seconds = {}  # by name, of those that are not as quick as a copy
 
 
 def _launch_kernel(function, x, y, z, threads, _, __, shared, stream, table, ___):
-    name, run = _functions[function]
+    name, run, first_size = _functions[function]
     assert shared <= _shared_limits.get(function, 48 * 1024)
     pointers = (ctypes.c_void_p * 2).from_address(table)
     fields = ctypes.c_void_p(pointers[1])
@@ -200,7 +201,7 @@ def _launch_kernel(function, x, y, z, threads, _, __, shared, stream, table, ___
     def work():
         assert not run(work.operands, fields, sizes), "wrote past its shared memory"
 
-    work.operands = ctypes.string_at(pointers[0], 104)
+    work.operands = ctypes.string_at(pointers[0], first_size)
     _thread.kernel = work
     submit(stream, work, name, kernel_seconds.get(name, 2e-6))
 

@@ -212,6 +212,7 @@ int run_grid(void (*kernel)(First, Second), First *first, Second *second, const 
 }
 
 #define EXPORT(kernel) \
+    extern "C" int first_size_##kernel() { return sizeof(Operands); } \
     extern "C" int run_##kernel(void *first, void *second, const int *launch) { \
         return run_grid_untyped(kernel, first, second, launch); \
     }

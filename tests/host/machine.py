@@ -26,8 +26,8 @@ from cudnn_select.candidates.cudnn import engine
 from cudnn_select.candidates.fft import solver as fft
 from cudnn_select.lowlevel import driver
 from cudnn_select.problem import OPERANDS, Problem
-from cudnn_select.program import executable, kernels, replay
-from cudnn_select.runtime import capture, compiler, context, cuda, hardware, memory, once
+from cudnn_select.program import executable, kernels
+from cudnn_select.runtime import capture, compiler, context, cuda, hardware, memory, once, replay
 from cudnn_select.tuning.cache import shared_cache
 from cudnn_select.tuning.checking import reference
 from cudnn_select.tuning.search import timer

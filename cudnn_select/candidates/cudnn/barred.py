@@ -71,7 +71,7 @@ def is_winograd(p: Problem, engine: int) -> bool:
 
 def of_fused(p: Problem, engine: int) -> Flaw | None:
     """For a caller who wants to see every NaN."""
-    return _LOSES_NAN if p.activation == "relu" and engine in (0, 11, 12) else None
+    return _LOSES_NAN if p.fusion.activation.name == "relu" and engine in (0, 11, 12) else None
 
 
 def of_split_sums(p: Problem, config: EngineConfig) -> Flaw | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Self
 
 from ...errors import ArgumentError, UnsupportedError, require
 from ...lowlevel import (
@@ -20,12 +21,12 @@ from ...lowlevel.classic import ALGORITHMS
 from ...lowlevel.native import data_type, sum_type
 from ...policy import Policy
 from ...problem import ROLES, Problem
-from ...program.epilogue import Epilogue
 from ...program.steps import TRANSFORMS, Classic, Program
-from ..candidate import Builder
+from ..builder import Builder
+from ..kind import Candidate
 from ..rewrites.pad import Pad
 from . import barred
-from .engine import NOT_REPEATABLE, as_cudnn_sees, convolution_mode
+from .engine import NOT_REPEATABLE, CudnnSolver, as_cudnn_sees, convolution_mode
 
 _NAMES = sorted({name for kind in ALGORITHMS.values() for name in kind.__members__})
 
@@ -64,17 +65,16 @@ def describe(problem: Problem, builder: Builder, math_type: MathType | None = No
 
 
 @dataclass(frozen=True)
-class ClassicAlgorithm:
+class ClassicAlgorithm(CudnnSolver):
     algorithm: str
     math_type: MathType | None = None  # None: the usual one under the policy
-    takes_epilogue = False
 
     @property
     def name(self) -> str:
         suffix = "" if self.math_type is None else f":{self.math_type}"
         return f"classic:{self.algorithm}{suffix}"
 
-    def lower(self, p: Problem, epilogue: Epilogue, builder: Builder) -> Program:
+    def lower(self, p: Problem, builder: Builder) -> Program:
         members, policy = ALGORITHMS[p.pass_].__members__, builder.policy
         require(self.algorithm in members, f"it is not an algorithm of the {p.pass_} pass")
         algorithm = members[self.algorithm]
@@ -87,8 +87,28 @@ class ClassicAlgorithm:
         if policy.deterministic:
             rows = [r for r in convolution.get_algorithms(p.pass_) if r.algorithm == algorithm]
             require(any(row.deterministic for row in rows if row.ok), NOT_REPEATABLE)
-        step = Classic(p.pass_, convolution, algorithm, size, epilogue=epilogue)
+        step = Classic(p.pass_, convolution, algorithm, size, fusion=p.fusion)
         return Program((step,), size, notes, barred.of_algorithm(p, self.algorithm))
+
+    def stand_in(self, p: Problem, builder: Builder) -> Candidate | None:
+        padded = None if p.evenly_padded else Candidate((Pad(),), self)
+        return super().stand_in(p, builder) or padded
+
+    @classmethod
+    def parse(cls, name: str) -> Self | None:
+        kind, _, rest = name.partition(":")
+        if kind != "classic":
+            return None
+        algorithm, _, math_type = rest.partition(":")
+        if algorithm not in _NAMES:
+            raise ArgumentError(
+                f"{name!r} is unknown; after 'classic:' put get, find or one of {_NAMES}"
+            )
+        if math_type and math_type not in MathType.__members__:
+            raise ArgumentError(
+                f"{name!r} has an unknown math type; use {list(MathType.__members__)}"
+            )
+        return cls(algorithm, MathType[math_type] if math_type else None)
 
 
 def from_results(
@@ -105,19 +125,5 @@ def from_results(
 
 
 def ranked_algorithms(problem: Problem, builder: Builder) -> list[ClassicAlgorithm]:
-    rows = describe(as_classic_sees(problem), builder).get_algorithms(problem.pass_)
+    rows = describe(as_classic_sees(problem.bare), builder).get_algorithms(problem.pass_)
     return list(from_results(rows, problem, builder.policy))
-
-
-def parse(name: str) -> ClassicAlgorithm | None:
-    kind, _, rest = name.partition(":")
-    if kind != "classic":
-        return None
-    algorithm, _, math_type = rest.partition(":")
-    if algorithm not in _NAMES:
-        raise ArgumentError(
-            f"{name!r} is unknown; after 'classic:' put get, find or one of {_NAMES}"
-        )
-    if math_type and math_type not in MathType.__members__:
-        raise ArgumentError(f"{name!r} has an unknown math type; use {list(MathType.__members__)}")
-    return ClassicAlgorithm(algorithm, MathType[math_type] if math_type else None)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar, Self
 
 from ...dtypes import DTYPES
-from ...errors import CudnnError, UnsupportedError, WrongResultError, require
+from ...errors import CudnnError, WrongResultError, require
+from ...fusion import Accumulate, Bias, Blended, Op, Residual, Scale, Unrounded
 from ...lowlevel import (
     BehaviorNote,
     ConvolutionMode,
@@ -23,13 +24,17 @@ from ...lowlevel import (
     version,
 )
 from ...problem import ROLES, Problem, dense_strides
-from ...program.epilogue import Epilogue
 from ...program.steps import TRANSFORMS, Cudnn, Flaw, Program
 from ...runtime import once
-from ..candidate import Builder, Candidate, PlanKey, innermost
+from .. import estimate
+from ..builder import Builder, PlanKey
+from ..direct import mma
+from ..kind import Candidate, Solver, Trait, innermost
+from ..rewrites.fold import BlockFold
 from . import barred
 
 NOT_REPEATABLE = "its sums vary from run to run, and deterministic is True"
+_PLAIN_SHARE = 0.15  # of the float32 rate, for an engine without tensor cores
 _TRANSFORMS = {NumericalNote.FFT, NumericalNote.WINOGRAD}
 
 
@@ -47,21 +52,19 @@ def convolution_mode(problem: Problem) -> ConvolutionMode:
 
 
 def fuses(p: Problem) -> bool:
-    """Whether a graph of cuDNN's may take the whole epilogue.
+    """Whether a graph of cuDNN's may take all the blended ops.
 
     The check looks behind a fused activation by raising the bias, so that must be unbounded.
     """
-    plain = not (p.scaled or p.accumulates or p.number.double)
-    return plain and p.bias and p.activation in ("", "relu", "silu", "gelu")
+    fusion, is_unbounded = p.fusion, p.fusion.activation.name in ("", "relu", "silu", "gelu")
+    plain = not (Scale in fusion or Accumulate in fusion or p.number.double)
+    return plain and Bias in fusion and is_unbounded
 
 
-def graph_of(
-    problem: Problem, builder: Builder, epilogue: Epilogue | None = None, fused: bool = False
-) -> Graph:
+def graph_of(problem: Problem, builder: Builder, fused: bool = False) -> Graph:
     require(not problem.number.complex, "cuDNN has no complex numbers")
-    problem = problem if fused else problem.bare
-    alpha, beta = (epilogue or Epilogue.trial(problem))[:2]
-    if (problem, alpha, beta) not in builder.graphs:
+    problem = problem.core if fused else problem.bare
+    if problem not in builder.graphs:
         p, added = as_cudnn_sees(problem), dict[str, Any]()
         require(all(after >= 0 for _, after in p.padding), "cuDNN takes no negative padding")
         specs = {r: TensorSpec(p.shape(r), p.dtype, p.strides(r), p.alignment) for r in ROLES}
@@ -69,9 +72,9 @@ def graph_of(
             require(fuses(p), "it needs a bias, no alpha or beta, and at most relu, silu or gelu")
             shape = 1, p.shape(p.written)[1], *[1] * p.rank
             added["bias"] = TensorSpec(shape, p.bias_dtype, dense_strides(shape, p.channels_last))
-            added["residual"] = specs[p.written] if p.residual else None
-            added["activation"] = p.activation or None
-        builder.graphs[problem, alpha, beta] = Graph(
+            added["residual"] = specs[p.written] if Residual in p.fusion else None
+            added["activation"] = p.fusion.activation.name or None
+        builder.graphs[problem] = Graph(
             builder.target,
             p.pass_,
             *specs.values(),
@@ -79,11 +82,11 @@ def graph_of(
             stride=p.stride,
             dilation=p.dilation,
             mode=convolution_mode(p),
-            alpha=alpha,
-            beta=beta,
+            alpha=p.fusion.alpha,
+            beta=p.fusion.beta,
             **added,
         )
-    return builder.graphs[problem, alpha, beta]
+    return builder.graphs[problem]
 
 
 def _notes(engine: Engine, p: Problem, fused: bool) -> set[str]:
@@ -117,20 +120,59 @@ def is_compiled(engine: Engine) -> bool:
     return BehaviorNote.RUNTIME_COMPILATION in engine.behavior_notes
 
 
-@dataclass(frozen=True)
-class CudnnEngine:
-    """The engines of a `fused` graph are numbered apart from those of the bare convolution."""
+class CudnnSolver(Solver):
+    """What cuDNN's engines and its classic algorithms share."""
 
+    traits = Trait.LIBRARY
+    absorbed: ClassVar[tuple[type[Op], ...]] = Scale, Accumulate
+
+    def estimate(self, p: Problem, builder: Builder) -> float:
+        return estimate.as_ranked(p, builder)
+
+    def stand_in(self, p: Problem, builder: Builder) -> Candidate | None:
+        if Unrounded not in p.fusion:
+            return None
+        chain = () if mma.applies(p) else (BlockFold((1,) * p.rank),)
+        return Candidate(chain, mma.fitted(innermost(chain, p), builder))
+
+
+@dataclass(frozen=True)
+class CudnnEngine(CudnnSolver):
     config: EngineConfig
-    fused: bool = False
+    template = "engine"
+    fused: ClassVar[bool] = False
 
     @property
     def name(self) -> str:
-        return str(self.config).replace("engine", "fused", self.fused)
+        return self.template + str(self.config).removeprefix("engine")
+
+    @classmethod
+    def parse(cls, name: str) -> Self | None:
+        if not name.startswith(cls.template):
+            return None
+        return cls(EngineConfig.parse("engine" + name.removeprefix(cls.template)))
 
     @property
-    def takes_epilogue(self) -> bool:
-        return self.fused
+    def untuned(self) -> CudnnEngine:
+        return type(self)(EngineConfig(self.config.engine))
+
+    def compiles(self, p: Problem, builder: Builder) -> bool:
+        return is_compiled(self.engine(p, builder))
+
+    def estimate(self, p: Problem, builder: Builder) -> float:
+        """For long kernels, cuDNN's first choice may be an engine without tensor cores."""
+        seconds, plain = estimate.as_ranked(p, builder), estimate.at_rate(p, _PLAIN_SHARE, builder)
+        if plain < 2 * seconds or not (p.number.narrow or builder.policy.uses_tf32(p.dtype)):
+            return seconds
+        return (
+            seconds
+            if NumericalNote.TENSOR_CORE in self.engine(p, builder).numerical_notes
+            else plain
+        )
+
+    def bound(self, p: Problem, notes: Collection[str], builder: Builder) -> float | None:
+        """Some precompiled engines run some problems on a single thread."""
+        return super().bound(p, notes, builder) if "COMPILED" in notes else None
 
     def with_knob(self, knob: KnobType, value: int) -> CudnnEngine:
         return replace(self, config=self.config.with_knob(knob, value))
@@ -138,22 +180,23 @@ class CudnnEngine:
     def engine(self, p: Problem, builder: Builder) -> Engine:
         return graph_of(p, builder, fused=self.fused).engine(self.config.engine)
 
-    def plan_key(self, p: Problem, epilogue: Epilogue, builder: Builder) -> PlanKey:
-        p = p if self.fused else p.bare
-        return PlanKey(builder.hardware.name, version(), p, self.name, *epilogue[:2])
+    def plan_key(self, p: Problem, builder: Builder) -> PlanKey:
+        return PlanKey(
+            builder.hardware.name, version(), p.core if self.fused else p.bare, self.name
+        )
 
-    def lower(self, p: Problem, epilogue: Epilogue, builder: Builder) -> Program:
-        graph = graph_of(p, builder, epilogue, self.fused)
+    def lower(self, p: Problem, builder: Builder) -> Program:
+        graph = graph_of(p, builder, self.fused)
         engine = graph.engine(self.config.engine)
         suspect, notes = vet(engine, p, builder, self.fused), sorted(_notes(engine, p, self.fused))
         if is_compiled(engine):
-            plan = self._compiled(graph, self.plan_key(p, epilogue, builder), builder)
+            plan = self._compiled(graph, self.plan_key(p, builder), builder)
             suspect = suspect or barred.of_split_sums(p, self.config)
             notes.append("COMPILED")
         else:
             plan = Plan(graph, self.config)
-        bias_bytes = self.fused * p.shape(p.written)[1] * DTYPES[p.bias_dtype].itemsize
-        step = Cudnn(p.pass_, self.name, plan, bias_bytes, epilogue=epilogue)
+        bias_bytes = p.shape(p.written)[1] * DTYPES[p.bias_dtype].itemsize if self.fused else 0
+        step = Cudnn(p.pass_, self.name, plan, bias_bytes, fusion=p.fusion)
         room = step.spare + bias_bytes if self.fused else plan.workspace_size
         return Program((step,), room, tuple(notes), suspect)
 
@@ -173,12 +216,12 @@ class CudnnEngine:
         return plan
 
 
-def compiles(candidate: Candidate, p: Problem, builder: Builder) -> bool:
-    """Whether cuDNN must compile a kernel for it, which takes about a second."""
-    if isinstance(solver := candidate.solver, CudnnEngine):
-        with contextlib.suppress(CudnnError, UnsupportedError):
-            return is_compiled(solver.engine(innermost(candidate.rewrites, p), builder))
-    return False
+@dataclass(frozen=True)
+class FusedEngine(CudnnEngine):
+    """The engines of a graph with an epilogue are numbered apart from those of the bare one."""
+
+    kind = template = "fused"
+    traits, absorbed, fused = Trait.LIBRARY | Trait.FUSED, (Blended,), True
 
 
 def ranked_engines(
@@ -199,11 +242,4 @@ def ranked_engines(
         for config in configs:
             if config not in seen:
                 seen.add(config)
-                yield CudnnEngine(config, fused)
-
-
-def parse(name: str) -> CudnnEngine | None:
-    if not name.startswith(("engine", "fused")):
-        return None
-    fused = name.startswith("fused")
-    return CudnnEngine(EngineConfig.parse(name.replace("fused", "engine", fused)), fused)
+                yield FusedEngine(config) if fused else CudnnEngine(config)

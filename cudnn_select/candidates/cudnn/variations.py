@@ -6,10 +6,12 @@ import contextlib
 from math import prod
 
 from ...errors import CudnnError, UnsupportedError
+from ...fusion import Unrounded
 from ...lowlevel import Engine, EngineConfig, KnobType
 from ...problem import Problem, ceil_div
-from ..candidate import Builder, Candidate, Chain, innermost
-from .engine import CudnnEngine, fuses, graph_of, is_compiled, vet
+from ..builder import Builder, PlanKey
+from ..kind import Candidate, Chain, innermost
+from .engine import CudnnEngine, FusedEngine, fuses, graph_of, is_compiled, vet
 
 # How the sum is split matters most, and the tile next.
 _FIRST_KNOBS = (
@@ -63,7 +65,9 @@ def _allowed(problem: Problem, builder: Builder, fused: bool = False) -> list[En
         return False
 
     with contextlib.suppress(CudnnError, UnsupportedError):
-        engines = [] if problem.wide else graph_of(problem, builder, fused=fused).engines()
+        engines = (
+            [] if Unrounded in problem.fusion else graph_of(problem, builder, fused=fused).engines()
+        )
         return list(filter(passes, engines))
     return []
 
@@ -107,7 +111,9 @@ def configurations(chain: Chain, problem: Problem, builder: Builder) -> list[lis
         if (parts := min(_filling_split(inner, builder), allowed[-1])) > 1:
             config = config.with_knob(KnobType.SPLIT_K_SLC, parts)
         configs = (config.with_knob(KnobType.KERNEL_CFG, v) for v in _kernel_configurations(engine))
-        found.append([Candidate(chain, CudnnEngine(each, fused)) for each in configs])
+        found.append(
+            [Candidate(chain, (FusedEngine if fused else CudnnEngine)(each)) for each in configs]
+        )
     return [each for each in found if each]
 
 
@@ -118,3 +124,9 @@ def other_splits(candidate: Candidate) -> list[Candidate]:
     parts = dict(leaf.config.knobs).get(KnobType.SPLIT_K_SLC)
     values = (parts // 2, 2 * parts) if parts else ()
     return [Candidate(chain, leaf.with_knob(KnobType.SPLIT_K_SLC, v)) for v in values]
+
+
+def plan_key(candidate: Candidate, problem: Problem, builder: Builder) -> PlanKey:
+    chain, leaf = candidate
+    assert isinstance(leaf, CudnnEngine)
+    return leaf.plan_key(innermost(chain, problem), builder)

@@ -5,14 +5,17 @@ from __future__ import annotations
 import contextlib
 
 from ...errors import UnsupportedError
+from ...fusion import Blended, Unrounded
 from ...problem import ROLES, Problem
-from ...program.epilogue import Epilogue
 from ...program.kernels import INDEX_LIMIT, KernelCall, Source
 from ...program.steps import SPREADS_NAN, WORKSPACE, Kernel, Program
 from ...program.sums import summed
-from ..candidate import Builder
+from .. import estimate
+from ..builder import Builder
+from ..kind import Solver, Trait
 
 SHARED_BYTES = 48 * 1024
+_OF_PEAK = 0.4  # of the float32 rate
 
 
 def applies(p: Problem) -> bool:
@@ -36,10 +39,11 @@ def entry(p: Problem, stem: str, **macros: int) -> tuple[Source, str]:
     return Source.beside(__file__, f"{stem}_{file}.cu", p.dtype, **macros), name
 
 
-class Tile:
+class Tile(Solver):
     """A shape of work for a thread and a block."""
 
-    takes_epilogue = True
+    traits = Trait.DEPTHWISE
+    absorbed = Blended, Unrounded
 
     def kernel(self, p: Problem) -> tuple[KernelCall, int]:
         """The launch, and how many rows of partial sums it writes if it is a filter gradient."""
@@ -50,10 +54,13 @@ class Tile:
             return bool(self.kernel(p))
         return False
 
-    def lower(self, p: Problem, epilogue: Epilogue, builder: Builder) -> Program:
+    def estimate(self, p: Problem, builder: Builder) -> float:
+        return estimate.at_rate(p, _OF_PEAK, builder)
+
+    def lower(self, p: Problem, builder: Builder) -> Program:
         call, parts = self.kernel(p)
         if p.written != "w":
-            return Program((Kernel(call, epilogue=epilogue),))
+            return Program((Kernel(call, fusion=p.fusion),))
         first = Kernel(call, out=WORKSPACE)
         # A tile that overhangs dy multiplies inputs by zeros.
-        return summed(first, p.dtype_of("w"), p.elements("w"), parts, epilogue, (SPREADS_NAN,))
+        return summed(first, p.dtype_of("w"), p.elements("w"), parts, p.fusion, (SPREADS_NAN,))

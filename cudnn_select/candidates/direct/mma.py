@@ -6,18 +6,20 @@ gradients of a split or a fold.
 
 from __future__ import annotations
 
-import re
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from math import prod
 
-from ...errors import ArgumentError, require
+from ...errors import require
+from ...fusion import Blended, Unrounded
 from ...problem import Problem, ceil_div, in_3d
-from ...program.epilogue import Epilogue
 from ...program.kernels import KernelCall, Source, divisor, is_small
 from ...program.steps import WORKSPACE, Kernel, Program
 from ...program.sums import sum_size, summed
-from ..candidate import Builder, Chain
+from .. import estimate
+from ..builder import Builder
+from ..kind import Chain, Solver
 
 _THREADS = 128
 _PIXELS = 32  # of a stage
@@ -37,23 +39,29 @@ def _extent(p: Problem) -> tuple[int, int]:
 
 
 @dataclass(frozen=True)
-class Mma:
+class Mma(Solver):
     """A block takes `rows` by `columns` weights. The pixels are shared out among about `blocks`."""
 
     rows: int
     columns: int
     blocks: int
-    takes_epilogue = True
+
+    kind, template, example = "mma", "mma{rows}x{columns}b{blocks}", "mma64x128b264"
+    absorbed = Blended, Unrounded
 
     @property
-    def name(self) -> str:
-        return f"mma{self.rows}x{self.columns}b{self.blocks}"
+    def is_sound(self) -> bool:
+        return self.columns in _TILES.get(self.rows, ())
+
+    def estimate(self, p: Problem, builder: Builder) -> float:
+        """Where cuDNN can run the problem too, only timing tells them apart."""
+        return estimate.solving(p, builder) if Unrounded in p.fusion else math.inf
 
     def tiles(self, p: Problem) -> tuple[int, int]:
         rows, columns = _extent(p)
         return ceil_div(rows, self.rows), ceil_div(columns, self.columns)
 
-    def lower(self, p: Problem, epilogue: Epilogue, builder: Builder) -> Program:
+    def lower(self, p: Problem, builder: Builder) -> Program:
         require(applies(p), f"it needs a 16-bit filter gradient, channels last in {_CHUNK}s")
         require(p.groups < 2**16, "it takes at most 65,535 groups")
         capability = builder.hardware.capability
@@ -84,7 +92,14 @@ class Mma:
         grid = down * across, parts, p.groups
         call = KernelCall(source, "correlate", grid, fields, stages * stage, _THREADS)
         first = Kernel(call, out=WORKSPACE)
-        return summed(first, p.dtype_of("w"), p.elements("w"), parts, epilogue, ("TENSOR_CORE",))
+        return summed(first, p.dtype_of("w"), p.elements("w"), parts, p.fusion, ("TENSOR_CORE",))
+
+    @classmethod
+    def propose(cls, p: Problem, rewrites: Chain, builder: Builder) -> Iterator[Mma]:
+        """Where cuDNN has a tile to match, it is the faster."""
+        if applies(p) and (Unrounded in p.fusion or min(_extent(p)) < 128):
+            yield (tile := fitted(p, builder))
+            yield replace(tile, blocks=max(1, tile.blocks * 3 // 2))
 
 
 def cost(tile: Mma, p: Problem) -> int:
@@ -102,20 +117,3 @@ def fitted(p: Problem, builder: Builder) -> Mma:
     if (limit := builder.policy.workspace_limit) is not None:
         blocks = max(1, min(blocks, limit // 4 // (area * sum_size(p.dtype))))
     return replace(tile, blocks=blocks)
-
-
-def propose(p: Problem, rewrites: Chain, builder: Builder) -> Iterator[Mma]:
-    """Where cuDNN has a tile to match, it is the faster."""
-    if applies(p) and (p.wide or min(_extent(p)) < 128):
-        yield (tile := fitted(p, builder))
-        yield replace(tile, blocks=max(1, tile.blocks * 3 // 2))
-
-
-def parse(name: str) -> Mma | None:
-    if not name.startswith("mma"):
-        return None
-    match = re.fullmatch(r"mma(\d{2,3})x(\d{2,3})b([1-9]\d{0,3})", name)
-    if not match or int(match[2]) not in _TILES.get(int(match[1]), ()):
-        tiles = ", ".join(f"{rows}x{columns}" for rows in _TILES for columns in _TILES[rows])
-        raise ArgumentError(f"{name!r} needs a tile ({tiles}) and blocks, as in mma64x128b264")
-    return Mma(*map(int, match.groups()))

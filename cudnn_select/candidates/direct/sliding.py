@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import itertools
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from math import prod
+from typing import ClassVar
 
-from ...errors import ArgumentError, require
+from ...errors import require
 from ...problem import ALIGNMENT, Problem, Shape, ceil_div
 from ...program.kernels import KernelCall, divisor
-from ..candidate import Builder, Chain
+from ..builder import Builder
+from ..kind import Chain
 from . import depthwise
 from .depthwise import SHARED_BYTES
 
@@ -23,8 +24,7 @@ _MOST_VALUES = 240  # that a thread holds in registers
 _UNROLLED_PRODUCTS = 1500  # more would overflow the instruction cache
 
 
-def applies(problem: Problem) -> bool:
-    p = problem
+def applies(p: Problem) -> bool:
     aligned = p.alignment == ALIGNMENT and p.c * p.itemsize % ALIGNMENT == 0
     return depthwise.applies(p) and p.rank == 2 and p.channels_last and p.k == p.c and aligned
 
@@ -71,9 +71,9 @@ class Sliding(depthwise.Tile):
     vector: int
     strip: int
 
-    @property
-    def name(self) -> str:
-        return f"sliding{self.rows}x{self.columns}v{self.vector}c{self.strip}"
+    kind, example = "sliding", "sliding28x7v2c32"
+    template = "sliding{rows}x{columns}v{vector}c{strip}"
+    limits: ClassVar = {"rows": range(1, 10**9), "columns": range(1, 100), "vector": (1, 2, 4, 8)}
 
     def _require_fit(self, p: Problem) -> None:
         require(
@@ -131,6 +131,31 @@ class Sliding(depthwise.Tile):
         parts = p.n * bands * segments
         return KernelCall(code, name, (strips * parts,), fields, shared, threads), parts
 
+    @classmethod
+    def propose(cls, p: Problem, rewrites: Chain, builder: Builder) -> Iterator[Sliding]:
+        """A few shapes of block, which cost a compilation each, at a few heights, which do not."""
+        if rewrites or not applies(p):
+            return
+        steps = len(_steps(p))
+        heights = list(
+            dict.fromkeys(ceil_div(steps, 2**i) for i in range(8) if steps >> i > 2 or not i)
+        )
+        strips = [n for n in range(_THREADS * 2, 0, -1) if p.c % n == 0]
+        if prod(p.kernel) <= _FEW_TAPS:  # bound by memory, which likes whole pixels
+            heights = heights[:4] if p.written == "w" else heights[-4:]
+            long = 8 if p.written == "x" and p.stride[1] > 1 else 7
+            for columns, vector, widest in ((long, 2, 96), (4, 2, 256), (4, 4, 256)):
+                narrow = (strip for strip in strips if strip <= widest)
+                for shape in itertools.islice(_fitting(p, [steps], [columns], [vector], narrow), 1):
+                    yield from (replace(shape, rows=rows) for rows in heights)
+            return
+        sectors = [strip for strip in strips if strip * p.itemsize % 32 == 0] or strips
+        tiles = _fitting(p, heights, (2, 4, 7, 8, 14), (1, 2), sectors)
+        by_shape: dict[Sliding, Sliding] = {}
+        for tile in sorted(tiles, key=lambda t: _instructions(t, p, builder.hardware.processors)):
+            by_shape.setdefault(replace(tile, rows=0), tile)
+        yield from itertools.islice(by_shape.values(), _COMPILATIONS)
+
 
 def _instructions(tile: Sliding, p: Problem, processors: int) -> float:
     """Roughly what the busiest warp scheduler issues, which is what bounds the larger kernels."""
@@ -148,39 +173,3 @@ def _instructions(tile: Sliding, p: Problem, processors: int) -> float:
 def _fitting(p: Problem, *choices: Iterable[int]) -> Iterator[Sliding]:
     tiles = itertools.starmap(Sliding, itertools.product(*choices))
     return (tile for tile in tiles if tile.fits(p))
-
-
-def propose(p: Problem, rewrites: Chain, builder: Builder) -> Iterator[Sliding]:
-    """A few shapes of block, which cost a compilation each, at a few heights, which do not."""
-    if rewrites or not applies(p):
-        return
-    steps = len(_steps(p))
-    heights = list(
-        dict.fromkeys(ceil_div(steps, 2**i) for i in range(8) if steps >> i > 2 or not i)
-    )
-    strips = [n for n in range(_THREADS * 2, 0, -1) if p.c % n == 0]
-    if prod(p.kernel) <= _FEW_TAPS:  # bound by memory, which likes whole pixels
-        heights = heights[:4] if p.written == "w" else heights[-4:]
-        long = 8 if p.written == "x" and p.stride[1] > 1 else 7
-        for columns, vector, widest in ((long, 2, 96), (4, 2, 256), (4, 4, 256)):
-            narrow = (strip for strip in strips if strip <= widest)
-            for shape in itertools.islice(_fitting(p, [steps], [columns], [vector], narrow), 1):
-                yield from (replace(shape, rows=rows) for rows in heights)
-        return
-    sectors = [strip for strip in strips if strip * p.itemsize % 32 == 0] or strips
-    tiles = _fitting(p, heights, (2, 4, 7, 8, 14), (1, 2), sectors)
-    by_shape: dict[Sliding, Sliding] = {}
-    for tile in sorted(tiles, key=lambda t: _instructions(t, p, builder.hardware.processors)):
-        by_shape.setdefault(replace(tile, rows=0), tile)
-    yield from itertools.islice(by_shape.values(), _COMPILATIONS)
-
-
-def parse(name: str) -> Sliding | None:
-    if not name.startswith("sliding"):
-        return None
-    match = re.fullmatch(r"sliding([1-9]\d{0,8})x([1-9]\d?)v([1248])c([1-9]\d{0,3})", name)
-    if not match:
-        raise ArgumentError(
-            f"{name!r} needs a tile, a vector width and a strip of channels, as in sliding28x7v2c32"
-        )
-    return Sliding(*map(int, match.groups()))

@@ -22,12 +22,12 @@ __device__ inline Value weight(const Operands &o, const Stencil &s, int filter, 
 __device__ inline Value pixel(const Operands &o, int row, int x, int others) {
     const bool held = (x | others) >= 0;
     const Value value = read_value<IMAGE>(o.in, held ? row + x : 0);
-    return held ? value : Value{{fill_of(o)}};
+    return held ? value : fill_of(o);
 }
 
 template <int N>
 __device__ inline void write(const Operands &o, const Blend &blend, int at, const Value *sums, int channel) {
-    if (RESULT) return write_whole(o.out, at, sums[0].at[0]);
+    if (RESULT) return write_as<RESULT>(o.out, at, sums[0].at[0]);
     Real values[N * PARTS], shifts[N * PARTS];
 #pragma unroll
     for (int e = 0; e < N * PARTS; ++e)

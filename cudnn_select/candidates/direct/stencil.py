@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from math import prod
+from typing import ClassVar
 
 from ...dtypes import DTYPES
-from ...errors import ArgumentError, UnsupportedError, require
+from ...errors import UnsupportedError, require
+from ...fusion import Blended, Border, ConvertInput, ConvertWeights, Op, Sparse, Whole
 from ...problem import Problem, Shape, ceil_div, in_3d, round_up
-from ...program.edges import Edges
-from ...program.epilogue import Epilogue
 from ...program.kernels import THREADS, KernelCall, Source, divisor, is_small, widest_vector
 from ...program.steps import Kernel, Program
-from ..candidate import Builder, Chain
+from ..builder import Builder
+from ..kind import Chain, Solver, Trait
 from . import depthwise
 
 _CHUNK, _UNROLLED = 16, 32  # taps of a row
@@ -35,21 +35,29 @@ def _out(p: Problem) -> Shape:
 
 
 @dataclass(frozen=True)
-class Stencil:
+class Stencil(Solver):
     """A thread takes `rows` by `columns` outputs of some `filters`, with threads `across` a row."""
 
     rows: int
     columns: int
     filters: int
     across: int
-    staged: bool = True
-    takes_epilogue = True
 
-    @property
-    def name(self) -> str:
-        return f"stencil{self.rows}x{self.columns}k{self.filters}w{self.across}" + "u" * (
-            not self.staged
-        )
+    kind, example = "stencil", "stencil4x4k1w32"
+    template = "stencil{rows}x{columns}k{filters}w{across}"
+    limits: ClassVar = {
+        "rows": range(1, 100),
+        "columns": (4, 8, 12, 16),
+        "filters": range(1, 9),
+        "across": [2**power for power in range(9)],
+    }
+    traits = Trait.COMPLEX
+    absorbed = Blended, Border, Sparse, ConvertInput, ConvertWeights
+    staged: ClassVar[bool] = True
+
+    @classmethod
+    def absorbs(cls, op: Op) -> bool:
+        return not op.paired if isinstance(op, Whole) else super().absorbs(op)
 
     def _segment(self, taps: int, width: int, lines: int, itemsize: int) -> int:
         """The taps of a row that are staged at once."""
@@ -59,7 +67,7 @@ class Stencil:
         require(room >= 2 * _UNROLLED, "its tile does not fit in shared memory")
         return min(room, _LONGEST_SEGMENT) // _CHUNK * _CHUNK
 
-    def kernel(self, p: Problem, edges: Edges | None = None) -> KernelCall:
+    def kernel(self, p: Problem) -> KernelCall:
         require(
             applies(p),
             "it needs one input channel a group, channels first, no stride or "
@@ -71,10 +79,14 @@ class Stencil:
             self.staged or is_simple,
             f"unstaged, it takes one row, one filter and {_UNROLLED} taps a row",
         )
-        edges, out, taps = edges or Edges.of(p), _out(p), in_3d(p.kernel)
+        require(Whole not in p.fusion or len(p.fusion.store) == 1, "integers take no other op")
+        out, taps = _out(p), in_3d(p.kernel)
+        size, lead = p.size, tuple(before for before, _ in p.padding)
         if backward := p.written == "x":
-            lead = tuple(r - 1 - before for r, before in zip(p.kernel, edges.lead, strict=True))
-            edges = Edges(p.out_size, lead)
+            size, lead = (
+                p.out_size,
+                tuple(r - 1 - before for r, before in zip(p.kernel, lead, strict=True)),
+            )
         width, height = self.across * self.columns, THREADS // self.across * self.rows
         real, lines = DTYPES[p.number.sums].itemsize, min(height, out[1])
         segment = self._segment(taps[2], width, lines, real)
@@ -87,18 +99,13 @@ class Stencil:
         counts = ceil_div(out[2], width), ceil_div(out[1], height), out[0]
         counts += (ceil_div(multiplier, self.filters),)  # type: ignore[assignment]
         fields = (
-            (in_3d(edges.size), out, taps, in_3d(edges.lead, 0)),
+            (in_3d(size), out, taps, in_3d(lead, 0)),
             [divisor(each) for each in (*counts, p.c, pitch, tap_pitch)],
             (multiplier, band, chunks, p.mirrored != backward, p.conjugated != backward, segment),
         )
-        vector = 1 if edges.result else widest_vector(p.itemsize, p.alignment, out[2], 4)
+        vector = 1 if Whole in p.fusion else widest_vector(p.itemsize, p.alignment, out[2], 4)
         macros = {"TILE_Y": self.rows, "TILE_X": self.columns, "FILTERS": self.filters}
-        macros |= {
-            "ACROSS": self.across,
-            "VECTOR": vector,
-            "COMPLEX": int(p.number.complex),
-            **edges.macros,
-        }
+        macros |= {"ACROSS": self.across, "VECTOR": vector, "COMPLEX": int(p.number.complex)}
         macros |= {"CHUNKED": int(chunks > 0), "REST": taps[2] - chunks * _CHUNK}
         macros["SEGMENTED"] = int(segment < taps[2])
         name = "stencil" if self.staged else "unstaged"
@@ -106,18 +113,27 @@ class Stencil:
         shared = real * (fixed + band * row) if self.staged else 0
         return KernelCall(source, name, (p.n * p.c * prod(counts),), fields, shared)
 
-    def lower(
-        self, p: Problem, epilogue: Epilogue, builder: Builder, edges: Edges | None = None
-    ) -> Program:
-        epilogue = edges.carried(epilogue) if edges else epilogue
-        return Program((Kernel(self.kernel(p, edges), epilogue=epilogue),))
+    def lower(self, p: Problem, builder: Builder) -> Program:
+        return Program((Kernel(self.kernel(p), fusion=p.fusion),))
+
+    def estimate(self, p: Problem, builder: Builder) -> float:
+        staged = p.elements(p.written) * in_3d(p.kernel)[0] * _STAGING / min(4, p.k // p.c)
+        rate = _OF_PEAK * builder.hardware.rate(p.number.sums, False)
+        return 3e-6 + max(
+            (p.flops + 2 * staged) / rate, 1.3 * p.traffic / builder.hardware.bandwidth
+        )
+
+    @classmethod
+    def propose(cls, p: Problem, rewrites: Chain, builder: Builder) -> Iterator[Stencil]:
+        # Depthwise layers have kernels of their own, and tensor cores do better on 16 bits.
+        is_left_out = not depthwise.applies(p) or p.k > 8 * p.c or p != p.core
+        if not rewrites and (is_left_out or p.groups == 1) and (p.k == p.c or not p.number.narrow):
+            yield from list(fitting(p))[:4]
 
 
-def seconds(p: Problem, builder: Builder) -> float:
-    """A likely time."""
-    staged = p.elements(p.written) * in_3d(p.kernel)[0] * _STAGING / min(4, p.k // p.c)
-    rate = _OF_PEAK * builder.hardware.rate(p.number.sums, False)
-    return 3e-6 + max((p.flops + 2 * staged) / rate, 1.3 * p.traffic / builder.hardware.bandwidth)
+@dataclass(frozen=True)
+class Unstaged(Stencil):
+    template, staged = Stencil.template + "u", False
 
 
 def _shapes(p: Problem) -> Iterator[Stencil]:
@@ -127,7 +143,7 @@ def _shapes(p: Problem) -> Iterator[Stencil]:
         return min(most, 1 << (ceil_div(width, columns) - 1).bit_length())
 
     if prod(taps) <= _FEW_TAPS and multiplier == 1:
-        yield Stencil(1, 4, 1, across(4, THREADS if taps[1] == 1 else 64), staged=False)
+        yield Unstaged(1, 4, 1, across(4, THREADS if taps[1] == 1 else 64))
     filters = 4 if multiplier > 2 else multiplier
     if height == 1 or (taps[1] == 1 and taps[2] > 8):  # no row serves twice, so a long one pays
         if p.itemsize < 16:
@@ -147,21 +163,3 @@ def fitting(p: Problem) -> Iterator[Stencil]:
         with contextlib.suppress(UnsupportedError):
             shape.kernel(p)
             yield shape
-
-
-def propose(p: Problem, rewrites: Chain, builder: Builder) -> Iterator[Stencil]:
-    # Depthwise layers have kernels of their own, and tensor cores do better on 16 bits.
-    is_left_out = not depthwise.applies(p) or p.k > 8 * p.c
-    if not rewrites and (is_left_out or p.groups == 1) and (p.k == p.c or not p.number.narrow):
-        yield from list(fitting(p))[:4]
-
-
-def parse(name: str) -> Stencil | None:
-    if not name.startswith("stencil"):
-        return None
-    match = re.fullmatch(
-        r"stencil([1-9]\d?)x(4|8|12|16)k([1-8])w(1|2|4|8|16|32|64|128|256)(u?)", name
-    )
-    if not match:
-        raise ArgumentError(f"{name!r} needs a tile, filters and a width, as in stencil4x4k1w32")
-    return Stencil(int(match[1]), int(match[2]), int(match[3]), int(match[4]), not match[5])

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
-from ...errors import ArgumentError, require
+from ...errors import require
 from ...problem import Problem, Role, ceil_div, round_up
 from ...program.kernels import KernelCall, divisor, widest_vector
 from ...program.sums import ENOUGH_BLOCKS
-from ..candidate import Builder, Chain
+from ..builder import Builder
+from ..kind import Chain
 from . import depthwise
 from .depthwise import SHARED_BYTES
 
@@ -69,9 +69,8 @@ class Tiled(depthwise.Tile):
     unrolled: int
     vector: int
 
-    @property
-    def name(self) -> str:
-        return f"depthwise{self.looped}x{self.unrolled}v{self.vector}"
+    kind, template, example = "depthwise", "depthwise{looped}x{unrolled}v{vector}", "depthwise2x8v4"
+    limits: ClassVar = {"looped": range(1, 100), "unrolled": range(1, 100), "vector": (1, 2, 4, 8)}
 
     def kernel(self, p: Problem) -> tuple[KernelCall, int]:
         require(
@@ -158,6 +157,12 @@ class Tiled(depthwise.Tile):
         tiles = ceil_div(extent[0], tile[0]), ceil_div(extent[1], tile[1])
         return (images, reads, writes), tiles, wrapped
 
+    @classmethod
+    def propose(cls, p: Problem, rewrites: Chain, builder: Builder) -> Iterator[Tiled]:
+        # They take every form of a problem as it stands, and cost a compilation each.
+        if depthwise.applies(p) and p.k <= 8 * p.c and not rewrites:
+            yield from (tile for tile in dict.fromkeys(_tiles(p)) if tile.fits(p))
+
 
 def _tiles(p: Problem) -> Iterator[Tiled]:
     u, v = _axes(p)
@@ -198,18 +203,3 @@ def _tiles(p: Problem) -> Iterator[Tiled]:
         yield Tiled(2, fitted(8), narrow)
         yield Tiled(2, 4, wide) if taps <= 9 else Tiled(2, fitted(16), narrow)
         yield Tiled(2, 4, _widest(p)) if taps <= 9 else Tiled(4, fitted(8), narrow)
-
-
-def propose(p: Problem, rewrites: Chain, builder: Builder) -> Iterator[Tiled]:
-    # They take every form of a problem as it stands, and cost a compilation each.
-    if depthwise.applies(p) and p.k <= 8 * p.c and not rewrites:
-        yield from (tile for tile in dict.fromkeys(_tiles(p)) if tile.fits(p))
-
-
-def parse(name: str) -> Tiled | None:
-    if not name.startswith("depthwise"):
-        return None
-    match = re.fullmatch(r"depthwise([1-9]\d?)x([1-9]\d?)v([1248])", name)
-    if not match:
-        raise ArgumentError(f"{name!r} needs a tile and a vector width, as in depthwise2x8v4")
-    return Tiled(*map(int, match.groups()))

@@ -47,7 +47,7 @@ KERNEL cut(Operands o, Cutting c) {
         const int j = start + e * c.quarter.value, ix = j < x.length.value ? x.index(tx, j, c.reversed) : -1;
         const bool held = (ix | iy | iz) >= 0;
         values[e] = read_value<KERNEL_SIDE ? WEIGHTS : IMAGE>(o.in, held ? base + ix * x.step : 0);
-        if (!held) values[e] = {{KERNEL_SIDE ? 0 : fill_of(o)}};
+        if (!held) values[e] = KERNEL_SIDE ? Value{} : fill_of(o);
         if (c.conjugate) values[e].conjugate();
     }
 #pragma unroll
@@ -61,6 +61,7 @@ struct Product {
     Divisor frequencies, blocks_v, groups;
     int threads, count_v, terms;
     int a[3], b[3], out[3];
+    int volume;  // of one transform, which leaves the result that much too large
 };
 
 KERNEL multiply(Operands o, Product p) {
@@ -80,7 +81,7 @@ KERNEL multiply(Operands o, Product p) {
             sums[e].im += left.re * right.im + left.im * right.re;
         }
     }
-    const Real scale = o.alpha;
+    const Real scale = Real(1.0 / p.volume);
 #pragma unroll
     for (int e = 0; e < SHARE; ++e)
         if (v + e < p.count_v)

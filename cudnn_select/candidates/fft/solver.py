@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from math import prod
+from typing import ClassVar
 
-from ...bounded import Bounded
 from ...dtypes import DTYPES
-from ...errors import ArgumentError, InstallationError, UnsupportedError, require, warn_once
+from ...errors import InstallationError, UnsupportedError, require, warn_once
+from ...fusion import Blended, Border, ConvertInput, ConvertWeights, Fusion, Unrounded
 from ...lowlevel.cufft import Transform
 from ...problem import (
     OPERANDS,
@@ -21,12 +21,9 @@ from ...problem import (
     Role,
     Shape,
     ceil_div,
-    crossed,
     dense_strides,
     round_up,
 )
-from ...program.edges import Edges
-from ...program.epilogue import Epilogue
 from ...program.kernels import INDEX_LIMIT, THREADS, KernelCall, Source, divisor
 from ...program.steps import (
     OUT,
@@ -44,11 +41,14 @@ from ...program.steps import (
 from ...runtime import once
 from ...runtime.hardware import Hardware
 from ...runtime.memory import WORKSPACE_ALIGNMENT
+from ...table import Table
 from .. import estimate
-from ..candidate import Builder, Chain
+from ..builder import Builder
+from ..kind import Chain, Solver, Trait
 from .tiling import WHOLE, Tiling, is_fast, lengths_for
 
 _EACH = 4
+_MARGIN = 16  # over its estimate
 _NOTES = "FFT", SPREADS_NAN
 _FEWEST_TAPS, _PROPOSED = 25, 6
 _NO_AXIS = [divisor(1)] * 3, 1, 1, 0, 1, 1, 0
@@ -58,7 +58,7 @@ class _Recent(threading.local):
     """A search lowers each candidate several times, and a plan takes milliseconds."""
 
     def __init__(self) -> None:
-        self.transforms: Bounded[object, Transform] = Bounded(32)
+        self.transforms: Table[object, Transform] = Table(32)
 
 
 _recent = _Recent()
@@ -80,8 +80,9 @@ def _transform(builder: Builder, shape: Shape, planes: int, dtype: str, inverse:
 
 
 class _Lowering:
-    def __init__(self, tiling: Tiling, builder: Builder, edges: Edges | None) -> None:
-        self.tiling, self.p, self.builder, self.edges = tiling, tiling.p, builder, edges
+    def __init__(self, tiling: Tiling, builder: Builder) -> None:
+        self.tiling, self.p, self.builder = tiling, tiling.p, builder
+        self.loads = Fusion(load=self.p.fusion.load)
         number, self.volume = DTYPES[self.p.number.sums], prod(tiling.shape)
         self.plane, self.spectrum = (
             self.volume * number.itemsize,
@@ -93,18 +94,17 @@ class _Lowering:
 
     def _source(self, dtype: str, kernel_side: bool = False, share: int = 1) -> Source:
         macros = {"COMPLEX": int(self.p.number.complex), "RANK": self.p.rank, "SHARE": share}
-        macros |= {"KERNEL_SIDE": int(kernel_side), **(self.edges or Edges((), ())).macros}
+        macros["KERNEL_SIDE"] = int(kernel_side)
         return Source.beside(__file__, "fft.cu", DTYPES[dtype].real, **macros)
 
     def cut(self, role: Role, source: Ref, target: Ref) -> Kernel:
         """The second input is counted backwards, which turns the product into a correlation."""
         p, second = self.p, role == OPERANDS[self.p.pass_][1]
-        edges, shape, axes = None if second else self.edges, p.shape(role), []
-        shape = (*shape[:2], *edges.size) if edges else shape
+        shape, axes = p.shape(role), []
         steps = dense_strides(shape, p.channels_last)
         for d, axis in enumerate(self.tiling.axes):
             tiles, spread, sign = axis.tiles, 1 if role == "x" else p.stride[d], 1
-            offset, extent = -(edges.lead[d] if edges else axis.lead), axis.length
+            offset, extent = -axis.lead, axis.length
             if role == "w":
                 tiles, spread, offset, extent = 1, p.dilation[d], 0, p.span[d]
                 if p.mirrored != (p.written == "x"):
@@ -123,9 +123,7 @@ class _Lowering:
         call = KernelCall(
             self._source(p.dtype, second), "cut", (ceil_div(threads, THREADS),), fields
         )
-        return Kernel(
-            call, a=source, out=target, epilogue=edges.carried(Epilogue()) if edges else Epilogue()
-        )
+        return Kernel(call, a=source, out=target, fusion=self.loads)
 
     def multiply(self, a: Ref, b: Ref, out: Ref) -> Kernel:
         p, samples, f = self.p, self.tiling.samples, self.tiling.frequencies
@@ -139,13 +137,19 @@ class _Lowering:
         blocks = ceil_div(counts[1], share)
         threads = f * blocks * p.groups * counts[0]
         scaled = [[f * step for step in each] for each in steps]
-        fields = [divisor(each) for each in (f, blocks, p.groups)], threads, counts[1:], scaled
+        fields = (
+            [divisor(each) for each in (f, blocks, p.groups)],
+            threads,
+            counts[1:],
+            scaled,
+            self.volume,
+        )
         call = KernelCall(
             self._source(p.dtype, share=share), "multiply", (ceil_div(threads, THREADS),), fields
         )
-        return Kernel(call, a=a, b=b, out=out, epilogue=Epilogue(1 / self.volume))
+        return Kernel(call, a=a, b=b, out=out, fusion=self.loads)
 
-    def paste(self, source: Ref, epilogue: Epilogue) -> Kernel:
+    def paste(self, source: Ref) -> Kernel:
         p, shape, axes = self.p, self.p.shape(self.p.written), []
         lengths = tuple(axis.length for axis in self.tiling.axes)
         tiles = tuple(1 if p.written == "w" else axis.tiles for axis in self.tiling.axes)
@@ -164,17 +168,17 @@ class _Lowering:
             (unused + axes, divisor(shape[1]), rest),
         )
         call = KernelCall(self._source(p.dtype_of(p.written)), "paste", grid, fields)
-        return Kernel(call, a=source, epilogue=epilogue)
+        return Kernel(call, a=source, fusion=p.fusion)
 
     def _fft(self, planes: int, inverse: bool, source: Ref, target: Ref, room: Ref) -> Fft:
         transform = _transform(self.builder, self.tiling.shape, planes, self.p.number.sums, inverse)
         return Fft(transform, a=source, out=target, workspace=room)
 
-    def program(self, epilogue: Epilogue, fixed: bool = False) -> Program:
+    def program(self, fixed: bool = False) -> Program:
         """If `fixed`, B is the kernel's spectrum. Else both inputs share one transform."""
         roles = OPERANDS[self.p.pass_]
         first, second, results = (self.tiling.planes[role] for role in roles)
-        inputs = first + second * (not fixed)
+        inputs = first if fixed else first + second
         spectra = WORKSPACE.plus(_aligned(max(inputs, results) * self.plane))
         products = spectra.plus(_aligned(inputs * self.spectrum))
         room = products.plus(_aligned(results * self.spectrum))
@@ -185,18 +189,18 @@ class _Lowering:
             there := self._fft(inputs, False, WORKSPACE, spectra, room),
             self.multiply(spectra, B if fixed else spectra.plus(first * self.spectrum), products),
             back := self._fft(results, True, products, WORKSPACE, room),
-            self.paste(WORKSPACE, epilogue),
+            self.paste(WORKSPACE),
         ]
         size = max(each.transform.workspace_size for each in (there, back))
         return Program(tuple(steps), room.offset + size, _NOTES)
 
-    def fixed(self, epilogue: Epilogue) -> Fixed:
+    def fixed(self) -> Fixed:
         planes = self.tiling.planes["w"]
         room = WORKSPACE.plus(_aligned(planes * self.plane))
         there = self._fft(planes, False, WORKSPACE, OUT, room)
         steps = self.cut("w", B, WORKSPACE), there
         once_only = Program(steps, room.offset + there.transform.workspace_size)
-        return Fixed(once_only, planes * self.spectrum, self.program(epilogue, True))
+        return Fixed(once_only, planes * self.spectrum, self.program(fixed=True))
 
 
 def _aligned(size: int) -> int:
@@ -204,23 +208,38 @@ def _aligned(size: int) -> int:
 
 
 @dataclass(frozen=True)
-class Fourier:
+class Fourier(Solver):
     """The transform's size on each axis: 0 for the whole of it, and less for tiles."""
 
     lengths: Shape
-    takes_epilogue = True
 
-    @property
-    def name(self) -> str:
-        return f"fft{crossed(self.lengths)}"
+    kind, template, example = "fft", "fft{lengths}", "fft256x256"
+    limits: ClassVar = {"lengths": range(10**9)}
+    traits = Trait.COMPLEX
+    absorbed = Blended, Unrounded, Border, ConvertInput, ConvertWeights
 
-    def lower(
-        self, p: Problem, epilogue: Epilogue, builder: Builder, edges: Edges | None = None
-    ) -> Program:
+    def lower(self, p: Problem, builder: Builder) -> Program:
         builder.policy.require_transforms()
-        lowering = _Lowering(Tiling.of(p, self.lengths), builder, edges)
-        fixed = None if p.written == "w" else functools.partial(lowering.fixed, epilogue)
-        return replace(lowering.program(epilogue), fixed=fixed)
+        lowering = _Lowering(Tiling.of(p, self.lengths), builder)
+        return replace(lowering.program(), fixed=None if p.written == "w" else lowering.fixed)
+
+    def estimate(self, p: Problem, builder: Builder) -> float:
+        builder.policy.require_transforms()
+        return Tiling.of(p, self.lengths).seconds(builder.hardware)
+
+    def bound(self, p: Problem, notes: Collection[str], builder: Builder) -> float:
+        """Its time goes with its memory, not with the taps."""
+        return _MARGIN * self.estimate(p, builder)
+
+    @classmethod
+    def propose(cls, p: Problem, rewrites: Chain, builder: Builder) -> Iterator[Fourier]:
+        ranked = [] if rewrites else _ranked(p, builder.hardware)
+        if not ranked or ranked[0][0] > 2 * estimate.directly(p, builder):
+            return
+        whole = [each for each in ranked if max(each[1]) <= 1 and WHOLE in each[1]]
+        for time, lengths in dict.fromkeys(ranked[:_PROPOSED] + whole):
+            if time < 1.6 * ranked[0][0]:
+                yield Fourier(lengths)
 
 
 @functools.lru_cache(maxsize=64)
@@ -230,28 +249,3 @@ def _ranked(p: Problem, hardware: Hardware) -> list[tuple[float, Shape]]:
         with contextlib.suppress(UnsupportedError):
             found.append((Tiling.of(p, lengths).seconds(hardware), lengths))
     return sorted(found)
-
-
-def seconds(p: Problem, builder: Builder) -> float:
-    """A likely time, at the likeliest size."""
-    return min(_ranked(p, builder.hardware), default=(float("inf"),))[0]
-
-
-def propose(p: Problem, rewrites: Chain, builder: Builder) -> Iterator[Fourier]:
-    if rewrites or seconds(p, builder) > 2 * estimate.directly(p, builder):
-        return
-    ranked = _ranked(p, builder.hardware)
-    whole = [each for each in ranked if max(each[1]) <= 1 and WHOLE in each[1]]
-    for time, lengths in dict.fromkeys(ranked[:_PROPOSED] + whole):
-        if time < 1.6 * ranked[0][0]:
-            yield Fourier(lengths)
-
-
-def parse(name: str) -> Fourier | None:
-    if not name.startswith("fft"):
-        return None
-    if not re.fullmatch(r"fft\d{1,9}(x\d{1,9}){0,2}", name):
-        raise ArgumentError(
-            f"{name!r} needs a size for each axis, as in fft256x256; 0 is all of it"
-        )
-    return Fourier(tuple(map(int, name[3:].split("x"))))

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from ...dtypes import DTYPES
 from ...errors import require
+from ...fusion import Border
 from ...problem import Problem, Shape, ceil_div
 from ...runtime.hardware import Hardware
 
@@ -48,7 +49,8 @@ def _axis(p: Problem, d: int, length: int) -> Axis:
         inputs, results, lead = results, inputs, span - 1 - before
     # A single tile may wrap around, as long as it is zeros that it then meets.
     reach = results + span - 1
-    enough = max(span, results, min(reach, max(lead + inputs, reach - lead)))
+    wrapped = reach if Border in p.fusion else max(lead + inputs, reach - lead)
+    enough = max(span, results, min(reach, wrapped))
     length = length or (1 if enough == 1 else fast_size(enough))
     if length >= enough:
         return Axis(length, results, 1, lead)

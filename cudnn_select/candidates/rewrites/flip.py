@@ -8,18 +8,17 @@ from dataclasses import dataclass
 from ...errors import require
 from ...geometry import ADJOINT
 from ...problem import Problem
-from ..candidate import Chain
+from ..kind import Chain, Rewrite
 from .cells import Cells
 from .recipe import Recipe, restate
 from .weights import Weights
 
 
 @dataclass(frozen=True)
-class Flip:
-    name = "flip"
+class Flip(Rewrite):
+    kind = template = "flip"
 
-    def apply(self, problem: Problem) -> Recipe:
-        p = problem
+    def apply(self, p: Problem) -> Recipe:
         require(max(p.stride) == 1, "flip needs stride 1")
         padding = tuple(
             (span - 1 - before, span - 1 - after)
@@ -35,11 +34,7 @@ class Flip:
         weights = Weights(p, inner, rows, columns, *same_taps, not p.mirrored, swapped=True)
         return restate(p, inner, {"w": weights}, roles={"x": "y", "w": "w", "y": "x"})
 
-
-def propose(problem: Problem) -> Iterator[Chain]:
-    if max(problem.kernel) > 1:  # a 1x1 kernel is the same matrix product either way
-        yield (Flip(),)
-
-
-def parse(name: str) -> Flip | None:
-    return Flip() if name == "flip" else None
+    @classmethod
+    def propose(cls, p: Problem) -> Iterator[Chain]:
+        if max(p.kernel) > 1:  # a 1x1 kernel is the same matrix product either way
+            yield (Flip(),)

@@ -17,24 +17,24 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from math import prod
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from ...dtypes import DTYPES
-from ...errors import ArgumentError, UnsupportedError, require
-from ...problem import Problem, Role, Shape, ceil_div, crossed, round_up
+from ...errors import UnsupportedError, require
+from ...fusion import Bias
+from ...problem import Problem, Role, Shape, ceil_div, round_up
 from ...program.finish import repeat
-from ..candidate import Chain
+from ..kind import Chain, Rewrite
 from .cells import Cells, mover
 from .flip import Flip
-from .recipe import Copy, Mover, Place, Recipe, restate
+from .recipe import Copy, Mover, Place, Recipe, restate, unrounded
 from .weights import Weights
 
 CHANNEL_MULTIPLE = 8
-_KINDS = ("fold", "rowfold", "block")
+
 _ENOUGH_CHANNELS = 64
 
 
@@ -67,19 +67,19 @@ def _axis(p: Problem, axis: int, block: int, cell: int, in_place: bool) -> _Axis
 
 
 @dataclass(frozen=True)
-class Fold:
-    kind: str
+class Fold(Rewrite):
     block: Shape
 
-    @property
-    def name(self) -> str:
-        return f"{self.kind}{crossed(self.block)}"
+    kind, template, example = "fold", "fold{block}", "fold4x8"
+    limits: ClassVar = {"block": range(1, 1000)}
+    #: How many of the last axes have cells.
+    folded: ClassVar[int] = 3
 
     def _axes(self, p: Problem) -> list[_Axis]:
         whole = [stride * block for stride, block in zip(p.stride, self.block, strict=True)]
-        folded = {"fold": p.rank, "rowfold": 1, "block": 0}[self.kind]
+        folded = min(p.rank, self.folded)
         cells = [1] * (p.rank - folded) + whole[p.rank - folded :]
-        in_place = self.kind == "rowfold"
+        in_place = isinstance(self, RowFold)
         if in_place:
             require(
                 (p.channels_last or p.c == 1) and p.groups == 1 and p.size[-1] % cells[-1] == 0,
@@ -111,8 +111,7 @@ class Fold:
 
         x = cells("x", cell, lead=lead, count=size)
         k = p.groups * cells("y", self.block).width
-        # Each output of a block sums a part of the filter gradient.
-        wide = p.wide or (p.written == "w" and p.number.narrow and max(self.block) > 1)
+
         inner = p.replace(
             c=p.groups * x.width,
             k=k,
@@ -123,8 +122,9 @@ class Fold:
             dilation=dilation,
             channels_last=True,
             mirrored=False,
-            wide=wide,
         )
+        if p.written == "w" and max(self.block) > 1:  # each output of a block sums a part of it
+            inner = unrounded(inner)
         y = cells("y", self.block, count=inner.out_size)
         same_size = inner.elements("w") == p.elements("w") and max(self.block) == 1
         in_order = max(kernel) == 1 and x.channels_last == p.channels_last
@@ -133,23 +133,41 @@ class Fold:
             return inner, x, y, None
         return inner, x, y, Weights(p, inner, y, x, spacing, shift, p.mirrored)
 
-    def apply(self, problem: Problem) -> Recipe:
-        inner, x, y, weights = self.inner(problem)
+    def apply(self, p: Problem) -> Recipe:
+        inner, x, y, weights = self.inner(p)
         movers: dict[Role, Mover | None] = {"x": mover(x), "y": mover(y), "w": weights}
-        written = x if problem.written == "x" else y
-        other_channels = problem.bias and max(written.cell) > 1  # than the bias has
+        written = x if p.written == "x" else y
+        other_channels = Bias in p.fusion and max(written.cell) > 1  # than the bias has
         if other_channels and not (written.channels_last and written.groups == 1):
-            movers[problem.written] = written
+            movers[p.written] = written
         # Zeros among the inner weights meet real data; those of padded channels meet only zeros.
-        zeros = prod(inner.kernel) * prod(x.cell) > prod(problem.kernel) or max(self.block) > 1
-        zeros |= y.count != problem.out_size
-        recipe = restate(problem, inner, movers, spreads_nan=zeros)
-        if not other_channels or not recipe.inner.bias:
+        zeros = prod(inner.kernel) * prod(x.cell) > prod(p.kernel) or max(self.block) > 1
+        zeros |= y.count != p.out_size
+        recipe = restate(p, inner, movers, spreads_nan=zeros)
+        if not other_channels or Bias not in recipe.inner.fusion:
             return recipe
-        itemsize = DTYPES[problem.bias_dtype].itemsize
+        itemsize = DTYPES[p.bias_dtype].itemsize
         call = functools.partial(repeat, written.width, written.channels, itemsize)
         steps = Copy(call, Place("bias"), Place("bias'")), *recipe.steps
         return Recipe(steps, {**recipe.temporaries, "bias'": written.width * itemsize}, zeros)
+
+    @classmethod
+    def propose(cls, p: Problem) -> Iterator[Chain]:
+        """Every fold worth an estimate, of the problem and of its flip."""
+        yield from ((fold,) for fold in _folds(p))
+        if max(p.kernel) > 1 and p.written != "w":
+            with contextlib.suppress(UnsupportedError):
+                yield from ((Flip(), fold) for fold in _folds(Flip().apply(p).inner))
+
+
+@dataclass(frozen=True)
+class RowFold(Fold):
+    template, example, folded = "rowfold{block}", "rowfold1x8", 1
+
+
+@dataclass(frozen=True)
+class BlockFold(Fold):
+    template, example, folded = "block{block}", "block2x4", 0
 
 
 def _blocks(p: Problem) -> Iterator[Shape]:
@@ -172,26 +190,9 @@ def _folds(p: Problem) -> Iterator[Fold]:
             not (p.c // p.groups) % CHANNEL_MULTIPLE and not (p.k // p.groups) % CHANNEL_MULTIPLE
         )
         if max(whole) > 1 or not aligned:
-            yield Fold("fold", block)
+            yield Fold(block)
         if whole[-1] > 1 and p.c * whole[-1] % CHANNEL_MULTIPLE == 0 and max([1, *whole[:-1]]) <= 4:
-            yield Fold("rowfold", block)
+            yield RowFold(block)
         # The fast engines stop at small strides.
         if 1 < max(whole) <= 4 and (max(block) > 1 or not aligned):
-            yield Fold("block", block)
-
-
-def propose(problem: Problem) -> Iterator[Chain]:
-    """Every fold worth an estimate, of the problem and of its flip."""
-    yield from ((fold,) for fold in _folds(problem))
-    if max(problem.kernel) > 1 and problem.written != "w":
-        with contextlib.suppress(UnsupportedError):
-            yield from ((Flip(), fold) for fold in _folds(Flip().apply(problem).inner))
-
-
-def parse(name: str) -> Fold | None:
-    match = re.fullmatch(rf"({'|'.join(_KINDS)})(.*)", name)
-    if not match:
-        return None
-    if not re.fullmatch(r"[1-9]\d{0,2}(x[1-9]\d{0,2}){0,2}", match[2]):
-        raise ArgumentError(f"{name!r} needs a block size for each axis, as in {match[1]}4x8")
-    return Fold(match[1], tuple(map(int, match[2].split("x"))))
+            yield BlockFold(block)

@@ -8,6 +8,7 @@ from math import prod
 from ...errors import require
 from ...problem import ROLES, Problem, Role, ceil_div
 from ...program.kernels import THREADS, KernelCall, Source, divisor
+from ..kind import Rewrite
 from .recipe import Mover, Recipe, restate
 
 
@@ -42,8 +43,8 @@ def _mover(p: Problem, role: Role) -> Mover | None:
 
 
 @dataclass(frozen=True)
-class Real:
-    name = "real"
+class Real(Rewrite):
+    template = "real"
 
     def apply(self, p: Problem) -> Recipe:
         require(p.number.complex, "it is for complex numbers")
@@ -51,7 +52,3 @@ class Real:
             c=2 * p.c, k=2 * p.k, dtype=p.number.real, channels_last=True, conjugated=False
         )
         return restate(p, inner, {role: _mover(p, role) for role in ROLES})
-
-
-def parse(name: str) -> Real | None:
-    return Real() if name == "real" else None

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from ...errors import require
+from ...fusion import PLAIN, Fusion, Scale, Unrounded
 from ...problem import OPERANDS, ROLES, Problem, Role
-from ...program.epilogue import PLAIN, Epilogue
 from ...program.kernels import KernelCall, is_small
 
 
@@ -20,19 +20,19 @@ class Place(NamedTuple):
 
 
 class Solve(NamedTuple):
-    """An inner problem. It gets what of the epilogue its `Problem` says that it has."""
+    """An inner problem, and where its tensors lie."""
 
     problem: Problem
     tensors: Mapping[Role, Place]
 
 
 class Copy(NamedTuple):
-    """One of our kernels. Without an epilogue of its own, it gets what the inner problem left."""
+    """One of our kernels."""
 
     kernel: Callable[[], KernelCall]  # most recipes are only estimated, and never need it
     source: Place
     target: Place
-    epilogue: Epilogue | None = PLAIN
+    fusion: Fusion = PLAIN
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,13 @@ class Mover(Protocol):
 
 def into_temporary(inner: Problem) -> Problem:
     """An inner problem whose result we copy out. It keeps alpha if its sums may overflow."""
-    return inner.bare.replace(accumulates=False, scaled=inner.rescales)
+    kept = (Unrounded, Scale) if inner.rescales else (Unrounded,)
+    return inner.replace(fusion=inner.fusion.only(*kept))
+
+
+def unrounded(p: Problem) -> Problem:
+    """A filter gradient that is only a part of a sum."""
+    return p.replace(fusion=p.fusion.having(Unrounded())) if p.number.narrow else p
 
 
 def restate(
@@ -84,6 +90,7 @@ def restate(
     inner = into_temporary(inner) if written in moved else inner
     steps.append(Solve(inner, {roles[role]: places[role] for role in ROLES}))
     if written in moved:
-        steps.append(Copy(moved[written].outward, places[written], Place(written), None))
+        rest = outer.fusion.after(inner.fusion)
+        steps.append(Copy(moved[written].outward, places[written], Place(written), rest))
     temporaries = {places[role].tensor: inner.nbytes(roles[role]) for role in moved}
     return Recipe(tuple(steps), temporaries, spreads_nan)

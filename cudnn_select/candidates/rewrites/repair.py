@@ -5,22 +5,23 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ...problem import ROLES, Problem
+from ...program.repair import Doubt
+from ..kind import Rewrite
 from .recipe import Place, Recipe, Solve
 
 
 @dataclass(frozen=True)
-class Repair:
-    """It leaves the problem as it is, and lowering adds the step. That may doubt `zeros` too."""
+class Repair(Rewrite):
+    """It leaves the problem as it is, and lowering adds the step."""
 
-    zeros: bool = False
+    template = "repair"
+    doubt = Doubt.NANS
 
-    @property
-    def name(self) -> str:
-        return "repair0" if self.zeros else "repair"
-
-    def apply(self, problem: Problem) -> Recipe:
-        return Recipe((Solve(problem, {role: Place(role) for role in ROLES}),), {})
+    def apply(self, p: Problem) -> Recipe:
+        return Recipe((Solve(p, {role: Place(role) for role in ROLES}),), {})
 
 
-def parse(name: str) -> Repair | None:
-    return Repair(name == "repair0") if name in ("repair", "repair0") else None
+@dataclass(frozen=True)
+class RepairZeros(Repair):
+    template = "repair0"
+    doubt = Doubt.NANS | Doubt.ZERO

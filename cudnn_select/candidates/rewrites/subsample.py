@@ -7,18 +7,17 @@ from dataclasses import dataclass
 
 from ...errors import require
 from ...problem import Problem
-from ..candidate import Chain
+from ..kind import Chain, Rewrite
 from .cells import Cells
 from .recipe import Recipe, restate
 from .transpose import Transpose
 
 
 @dataclass(frozen=True)
-class Subsample:
-    name = "subsample"
+class Subsample(Rewrite):
+    kind = template = "subsample"
 
-    def apply(self, problem: Problem) -> Recipe:
-        p = problem
+    def apply(self, p: Problem) -> Recipe:
         thin = [r == 1 and s > 1 for r, s in zip(p.kernel, p.stride, strict=True)]
         require(any(thin), "subsample needs a strided axis on which the kernel is one pixel wide")
         axes = range(p.rank)
@@ -32,12 +31,8 @@ class Subsample:
         cells = Cells.pixels(p, "x", step=step, lead=lead, count=inner.size, planar=True)
         return restate(p, inner, {"x": cells})
 
-
-def propose(problem: Problem) -> Iterator[Chain]:
-    yield (Subsample(),)
-    if not problem.channels_last:
-        yield Subsample(), Transpose()
-
-
-def parse(name: str) -> Subsample | None:
-    return Subsample() if name == "subsample" else None
+    @classmethod
+    def propose(cls, p: Problem) -> Iterator[Chain]:
+        yield (Subsample(),)
+        if not p.channels_last:
+            yield Subsample(), Transpose()

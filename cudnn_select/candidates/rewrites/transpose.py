@@ -8,7 +8,7 @@ from math import prod
 
 from ...problem import ROLES, Problem, Role
 from ...program.kernels import KernelCall
-from ..candidate import Chain
+from ..kind import Chain, Rewrite
 from .cells import Cells
 from .recipe import Mover, Recipe, restate
 
@@ -26,29 +26,25 @@ class _Reversed:
         return self.cells.inward()
 
 
-def _mover(problem: Problem, role: Role) -> Mover | None:
-    cells = Cells.pixels(problem.replace(channels_last=False), role)
+def _mover(p: Problem, role: Role) -> Mover | None:
+    cells = Cells.pixels(p.replace(channels_last=False), role)
     if cells.changes_nothing:
         return None
     flat = (prod(cells.size),)
     cells = replace(cells, size=flat, count=flat, cell=(1,), step=(1,), lead=(0,))
-    return _Reversed(cells) if problem.channels_last else cells
+    return _Reversed(cells) if p.channels_last else cells
 
 
 @dataclass(frozen=True)
-class Transpose:
-    name = "transpose"
+class Transpose(Rewrite):
+    kind = template = "transpose"
 
-    def apply(self, problem: Problem) -> Recipe:
-        inner = problem.replace(channels_last=not problem.channels_last)
-        return restate(problem, inner, {role: _mover(problem, role) for role in ROLES})
+    def apply(self, p: Problem) -> Recipe:
+        inner = p.replace(channels_last=not p.channels_last)
+        return restate(p, inner, {role: _mover(p, role) for role in ROLES})
 
-
-def propose(problem: Problem) -> Iterator[Chain]:
-    # Tensor cores want channels last, and the engines without them channels first.
-    if not problem.channels_last or not problem.number.narrow or problem.groups > 1:
-        yield (Transpose(),)
-
-
-def parse(name: str) -> Transpose | None:
-    return Transpose() if name == "transpose" else None
+    @classmethod
+    def propose(cls, p: Problem) -> Iterator[Chain]:
+        # Tensor cores want channels last, and the engines without them channels first.
+        if not p.channels_last or not p.number.narrow or p.groups > 1:
+            yield (Transpose(),)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from math import prod
 
+from ...fusion import Unrounded
 from ...problem import Problem, Shape, ceil_div, dense_strides, in_3d
 from ...program.kernels import THREADS, KernelCall, Source, divisor
 from .cells import Cells, digit
@@ -61,7 +62,7 @@ class Weights:
         ]
         channels = [digit(cells.inner_strides[0], cells.channels) for cells in (rows, columns)]
         fields = axes, digits[:3], channels, rows.used, columns.used, read[:3], int(self.mirrored)
-        dtype, wide = self.outer.dtype_of("w"), int(self.inner.wide)
+        dtype, wide = self.outer.dtype_of("w"), int(Unrounded in self.inner.fusion)
         source = Source.beside(__file__, "weights.cu", dtype, WIDE=wide)
         grid = (ceil_div(count, THREADS >> lane_bits),)
         return KernelCall(source, name, grid, (fields, count, lane_bits))

@@ -9,28 +9,27 @@ from typing import Any
 
 import numpy as np
 
-from ...bounded import Bounded
 from ...errors import ArgumentError, ArgumentTypeError
 from ...runtime import foreign
-from ...runtime.arrays import Array
-from ...runtime.cuda import cupy
+from ...runtime.arrays import Array, is_cupys, uploaded
 from ...runtime.foreign import Loan
+from ...table import Table
 
 #: Takes the image, the weights and any array for the result.
 Run = Callable[[Array, Array, Any], Array]
 
 _ATOMS = {str, int, float, bool, type(None)}
-_known: Bounded[object, tuple[Run | None]] = Bounded(512)
+_known: Table[object, tuple[Run | None]] = Table(512)
 
 
 def on_gpu(loan: Loan, array: Any, name: str, *, small: bool = False) -> Array:
     """A CuPy array. One that is `small`, as weights are, may also come from the host."""
-    if isinstance(array, cupy().ndarray):
+    if is_cupys(array):
         return array
     if not small or foreign.is_gpu_array(array):
         return loan.view(array, name)
     try:
-        return cupy().asarray(foreign.resolved(array))
+        return uploaded(foreign.resolved(array))
     except (TypeError, ValueError) as error:
         raise ArgumentTypeError(f"{name} must be an array of numbers: {error}") from None
 

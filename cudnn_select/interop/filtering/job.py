@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
+from ...dtypes import INTEGERS
+from ...fusion import Border, ConvertInput, ConvertOutput, ConvertWeights, Fusion, Op, Sparse, Whole
 from ...problem import Padding, Problem, Shape
-from ...program.edges import STORED, Edges
 
-WHOLE = "uint8", "int8", "uint16", "int16", "int32"
+WHOLE = tuple(INTEGERS)
 FLOATING = "float32", "float64", "complex64", "complex128"
 
 
@@ -67,41 +67,21 @@ class Job(NamedTuple):
         return (np.result_type(found, image) if image in FLOATING else found).name
 
     @property
-    def problem(self) -> Problem:
-        """A border other than zeros counts as a part of its input."""
-        (samples, groups, filters), size, padding = self.batch, self.size, self.padding
+    def fusion(self) -> Fusion:
+        image, weights, result = self.dtypes
+        last = Whole(result, self.paired) if self.is_exact else ConvertOutput(result)
+        loads: list[Op] = [ConvertInput(image), ConvertWeights(weights)]
         if self.border != "zeros":
-            size = tuple(each + sum(pair) for each, pair in zip(size, padding, strict=True))
-            padding = ((0, 0),) * len(size)
-        ones = (1,) * len(size)
-        geometry = size, self.kernel, ones, padding, ones, groups
-        return Problem(
-            "forward",
-            samples,
-            groups,
-            groups * filters,
-            *geometry,
-            self.working,
-            mirrored=self.mirrored,
+            loads.append(Border(self.border, float(self.fill.real), float(self.fill.imag)))
+        if self.sparse:
+            loads.append(Sparse())
+        return Fusion((last,), tuple(loads)).where(
+            lambda op: getattr(op, "dtype", "") != self.working
         )
 
     @property
-    def is_plain(self) -> bool:
-        """Whether any candidate can run it as it stands."""
-        return self.border == "zeros" and not self.sparse and set(self.dtypes) == {self.working}
-
-    @property
-    def edges(self) -> Edges | None:
-        """None unless our kernels can read and write its arrays."""
-        image, weights, result = ("" if each == self.working else each for each in self.dtypes)
-        if not {image, weights} <= set(STORED) or result in FLOATING or self.fill.imag:
-            return None
-        lead = tuple(before for before, _ in self.padding)
-        stored = image, weights, result
-        return Edges(
-            self.size, lead, self.border, self.fill.real, *stored, self.is_exact, self.sparse
-        )
-
-    @property
-    def elements(self) -> int:
-        return self.batch[0] * self.batch[1] * prod(self.size)
+    def problem(self) -> Problem:
+        (samples, groups, filters), ones = self.batch, (1,) * len(self.size)
+        counts, axes = (samples, groups, groups * filters), (self.size, self.kernel, ones)
+        p = Problem("forward", *counts, *axes, self.padding, ones, groups, self.working)
+        return p.replace(mirrored=self.mirrored, fusion=self.fusion)

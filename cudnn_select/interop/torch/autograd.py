@@ -10,7 +10,7 @@ import torch
 
 from . import precision, private
 from .runner import operator_of, runner_for
-from .task import Spec, Task, Tensor
+from .task import BIASED, Spec, Task, Tensor
 
 
 class Passes(NamedTuple):
@@ -20,7 +20,7 @@ class Passes(NamedTuple):
     theirs: frozenset[str] = frozenset()
 
     def run(self, pass_: str, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
-        task = self.task._replace(pass_=pass_, bias=bias is not None)
+        task = self.task._replace(pass_=pass_, fusion=BIASED[bias is not None])
         runner = runner_for(precision.like_pytorch(task))
         return (runner.run_theirs if pass_ in self.theirs else runner.run)(a, b, bias)
 

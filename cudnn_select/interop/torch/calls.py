@@ -99,7 +99,7 @@ def _suggests_channels_last(tensor: Tensor) -> bool:
     return True
 
 
-class Form(NamedTuple):
+class Restated(NamedTuple):
     """A call's convolution, and what must be done to its tensors first."""
 
     spec: Spec
@@ -114,7 +114,7 @@ class Form(NamedTuple):
         return y if x.dim() == w.dim() else y.squeeze(0)
 
 
-def form_of(x: Tensor, w: Tensor, bias: Tensor | None, a: Arguments) -> Form | None:
+def restate(x: Tensor, w: Tensor, bias: Tensor | None, a: Arguments) -> Restated | None:
     """None if the call is PyTorch's to run, or to refuse in its own words."""
     if not is_plain(x, w, bias) or w.dim() != a.rank + 2 or x.dim() not in (a.rank + 1, a.rank + 2):
         return None
@@ -147,4 +147,4 @@ def form_of(x: Tensor, w: Tensor, bias: Tensor | None, a: Arguments) -> Form | N
     # With cuDNN, PyTorch gives float64 results channels first.
     last = dtype != torch.float64 and (_suggests_channels_last(x) or _suggests_channels_last(w))
     spec = Spec(shape, tuple(w.shape), *geometry, groups, a.transposed, last)
-    return Form(spec, dtype, extra)
+    return Restated(spec, dtype, extra)

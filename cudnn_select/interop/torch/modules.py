@@ -1,118 +1,14 @@
-"""Accelerating a model in place, timing it with and without us, and undoing it all."""
+"""The classes that models saved by release 0.1 name."""
 
 from __future__ import annotations
 
 import functools
-import itertools
-import statistics
-import time
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
 from torch import nn
 
-from ...errors import ArgumentError, ArgumentTypeError
-from ...tuning.algo import DEFAULT, AlgoArgument
-from ...tuning.cache import Cache
-from . import private
-from .reach import Accelerator, Reach, detach, reach_of
-
-Model = TypeVar("Model", bound=nn.Module)
-
-_ROUNDS, _STEPS = 5, 3
-
-
-def require_module(model: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise ArgumentTypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-
-
-def accelerate(
-    model: Model,
-    *,
-    algo: AlgoArgument = DEFAULT,
-    time_budget: float = 1.0,
-    cache: Cache | None = None,
-    strict_nan: bool = True,
-    allow_transforms: bool = False,
-    every_size: bool = False,
-) -> Model:
-    """Let the model's convolutions use cudnn_select where it is measurably faster; return it.
-
-    The model is changed in place, and keeps its classes, parameters and ``state_dict`` keys.
-    The policy arguments are those of `Conv2d`. Only a layer's first size waits for a search, and
-    later ones go as "adaptive", unless `every_size` is set.
-    """
-    require_module(model)
-    accelerator = Accelerator(algo, time_budget, cache, strict_nan, every_size, allow_transforms)
-    for module in restore(model).modules():
-        if not isinstance(module, private.SCRIPTED):
-            Reach(module, accelerator).attach(root=module is private.uncompiled(model))
-    return model
-
-
-def restore(model: Model) -> Model:
-    """Undo `accelerate`; return the model."""
-    require_module(model)
-    for module in model.modules():
-        if not isinstance(module, private.SCRIPTED):
-            detach(module)
-    return model
-
-
-class StepTimes(NamedTuple):
-    """Seconds for one step, by the wall clock."""
-
-    pytorch: float
-    accelerated: float
-
-
-def _seconds(step: Callable[[], object], count: int, devices: set[int]) -> float:
-    for device in devices:
-        private.synchronize(device)
-    began = time.perf_counter()
-    for _ in range(count):
-        step()
-    for device in devices:
-        private.synchronize(device)
-    return (time.perf_counter() - began) / count
-
-
-def trial(model: nn.Module, step: Callable[[], object]) -> StepTimes:
-    """Time ``step()`` with and without us, and keep the faster way from now on.
-
-    This runs the step 34 times, side effects included: an optimiser in it changes the weights, and
-    a batch norm its statistics. A model that is not accelerated yet is accelerated first.
-    """
-    require_module(model)
-    if not callable(step):
-        raise ArgumentTypeError(f"step must be a function without arguments, not {step!r}")
-    if private.uncompiled(model) is not model:
-        raise ArgumentError(
-            'trial is for eager models; compile with backend="cudnn_select" instead'
-        )
-    if not any(map(reach_of, model.modules())):
-        accelerate(model)
-    accelerators = {reach.accelerator for reach in map(reach_of, model.modules()) if reach}
-    tensors = itertools.chain(model.parameters(), model.buffers())
-    devices = {private.current_device(), *(each.get_device() for each in tensors if each.is_cuda)}
-
-    def timed(rests: bool, count: int) -> float:
-        for accelerator in accelerators:
-            accelerator.forced = rests
-        return _seconds(step, count, devices)
-
-    try:
-        for each in (False, True):  # each side tunes
-            timed(each, 2)
-        rounds = [(timed(True, _STEPS), timed(False, _STEPS)) for _ in range(_ROUNDS)]
-        times = StepTimes(*map(statistics.median, zip(*rounds, strict=True)))
-        for accelerator in accelerators:
-            accelerator.rests |= dict.fromkeys(accelerator.tried, times.pytorch < times.accelerated)
-    finally:
-        for accelerator in accelerators:
-            accelerator.forced, accelerator.tried = None, set()
-    return times
+from ...tuning.algo import DEFAULT
+from .eager.hooks import Accelerator, Hook
 
 
 @functools.cache
@@ -121,14 +17,14 @@ def _for_old_models() -> Accelerator:
 
 
 class _Saved(nn.Module):
-    """Saved models of release 0.1 name these classes. Each loads as PyTorch's own, accelerated."""
+    """Each loads as PyTorch's own, accelerated."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__class__ = type(self).__bases__[1]
         self.__setstate__(
             {k: v for k, v in state.items() if k not in ("_verdicts", "_gains", "_left")}
         )
-        Reach(self, _for_old_models()).attach()
+        Hook(self, _for_old_models()).attach()
 
 
 class Conv1d(_Saved, nn.Conv1d): ...

@@ -11,10 +11,10 @@ from math import prod
 
 import torch
 
-from ...bounded import Bounded
 from ...errors import ArgumentError, ArgumentTypeError
 from ...problem import Shape, dense_strides
-from ...tuning.store.ledgers import digest
+from ...table import Table
+from ...tuning.store.log import digest
 from ...tuning.store.neighbours import layer_of
 from . import private, runner
 from .runner import NO_MEMORY, Runner, runner_for
@@ -23,7 +23,7 @@ from .task import Task, Tensor
 _FEW_CHANNELS = 32  # in a group, on either side
 _LOST_BIT = 2.0**-12  # TF32 has no room for it beside 1
 
-_settled: Bounded[Task, Task] = Bounded(4096)
+_settled: Table[Task, Task] = Table(4096)
 
 
 def _filled(shape: Shape, value: float, channels_last: bool, device: int) -> Tensor:
@@ -51,13 +51,12 @@ class _Evidence:
         self._runner, spec = runner_for(task), task.spec
         self._subject = digest(
             "tf32",
-            layer_of(self._runner.audition().key),
+            layer_of(self._runner.selector().key),
             (task.pass_, spec.transposed, task.deterministic),
             (torch.__version__, torch.backends.cudnn.benchmark),
         )
         self._size = repr((spec.x_shape, spec.padding, spec.output_padding))
-        records = self._runner.cache.ledgers.read(self._subject)
-        self._seen = {str(each.get("size")): each.get("tf32") is True for each in records}
+        self._seen = dict(self._runner.cache.log.read(self._subject, tuple[str, bool]))
         first, second, *_ = spec.w_shape
         self.has_many_channels = min(first // spec.groups, second) >= _FEW_CHANNELS
 
@@ -75,7 +74,7 @@ class _Evidence:
     def measure(self) -> None:
         with contextlib.suppress(*NO_MEMORY):
             self._seen[self._size] = found = shows_tf32(self._runner)
-            self._runner.cache.ledgers.append(self._subject, {"size": self._size, "tf32": found})
+            self._runner.cache.log.append(self._subject, (self._size, found))
 
 
 def _may_measure(task: Task) -> bool:

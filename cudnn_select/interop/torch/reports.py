@@ -10,9 +10,10 @@ from ...problem import crossed
 from ...text import aligned, format_time
 from . import private
 from .compiler import records
-from .modules import require_module
-from .reach import Reach, reach_of
-from .routes import Route, is_worthwhile
+from .eager import patches
+from .eager.hooks import Hook, hook_of
+from .eager.models import require_module
+from .eager.routes import MARGIN, Route
 
 _Cells = tuple[str, ...]
 
@@ -23,17 +24,17 @@ def _times(theirs: float, ours: float, measured: bool) -> _Cells:
     return format_time(theirs), format_time(ours), f"{theirs / ours:.2f}x"
 
 
-def _of_route(route: Route, reach: Reach) -> _Cells:
-    verdicts, rests = route.verdicts, reach.accelerator.rests.get(route.with_gradients, False)
+def _of_route(route: Route, hook: Hook) -> _Cells:
+    verdicts, rests = route.verdicts, hook.accelerator.rests.get(route.with_gradients, False)
     origins = {each.origin for each in verdicts.values()}
     theirs = sum(each.theirs.device for each in verdicts.values())
     ours = theirs - sum(each.saving for name, each in verdicts.items() if name not in route.theirs)
-    failures = [each.remark for each in verdicts.values() if each.origin == "failed"]
-    taken = route.run is not None or (
-        route.postponed and bool(verdicts) and is_worthwhile(verdicts.values())
+    objection = route.reason or (
+        MARGIN.objection(verdicts.values()) if verdicts else "not measured yet"
     )
+    taken = route.run is not None or (route.postponed and not objection)
     if not taken:
-        why = route.reason or next(iter(failures), "the gain is too small")
+        why = objection
     elif rests:
         why = "the step is no faster with us: the host sets its pace"
     else:
@@ -45,14 +46,14 @@ def _of_route(route: Route, reach: Reach) -> _Cells:
 
 def _eager(model: nn.Module, compiled: bool) -> Iterator[_Cells]:
     for name, module in model.named_modules():
-        reach = reach_of(module)
-        if reach and reach.routes:
-            for route in list(reach.routes.values()):
-                yield name or "(model)", *_of_route(route, reach)
+        hook = hook_of(module)
+        if hook and hook.routes.held():
+            for route in hook.routes.held():
+                yield name or "(model)", *_of_route(route, hook)
         elif not compiled and (
-            isinstance(module, private.CONV_LAYER) or (reach and reach.calls_directly)
+            isinstance(module, patches.CONV_LAYER) or (hook and hook.calls_directly)
         ):
-            why = "not measured: no call on a GPU has reached it" if reach else "not accelerated"
+            why = "not measured: no call on a GPU has reached it" if hook else "not accelerated"
             yield name or "(model)", "-", "PyTorch", "-", "-", "-", why
 
 

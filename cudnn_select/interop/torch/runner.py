@@ -3,33 +3,34 @@
 from __future__ import annotations
 
 import contextlib
-import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cached_property
 
 import torch
 import torch.nn.functional as F
 
 from ... import activations
-from ...bounded import Bounded
 from ...calls.binding import Binding
-from ...calls.prepared import Prepared
-from ...candidates import estimate
-from ...conv import LAYERS, Conv
 from ...errors import CudnnError, OutOfMemoryError, UnsupportedError
-from ...problem import ALIGNMENT, OPERANDS, Shape, as_pass, dense_strides
-from ...program.epilogue import Epilogue
+from ...fusion import Activation
+from ...geometry import Geometry
+from ...policy import Policy
+from ...problem import ALIGNMENT, Shape, as_pass, dense_strides
 from ...runtime.host import hosted
-from ...tuning.audition import Audition
+from ...table import Table
+from ...tuning.adaptive import seconds_a_call, tune_if_due
 from ...tuning.cache import labelled
-from ...tuning.pacing import PACER
-from ...tuning.search.bench import FRUGAL
-from . import private, progress
+from ...tuning.modes import Tuner
+from ...tuning.plan import Plan
+from ...tuning.selector import Selector
+from . import private
 from .task import Spec, Task, Tensor
 
 NO_MEMORY = torch.cuda.OutOfMemoryError, OutOfMemoryError
 
-_LEAST_CALL = 15e-6  # seconds, on the host
+#: Calls between two looks at whether a borrowed result has recurred enough to be tuned.
+REVIEW_AFTER = 64
 
 
 def _allocate(size: int) -> Tensor:
@@ -42,12 +43,7 @@ def _allocate(size: int) -> Tensor:
 @contextlib.contextmanager
 def as_host(device: int) -> Iterator[None]:
     stream = private.current_stream(device)
-    with (
-        torch.cuda.device(device),
-        hosted(stream=stream, allocator=_allocate),
-        contextlib.ExitStack() as stack,
-    ):
-        stack.callback(FRUGAL.reset, FRUGAL.set(True))
+    with torch.cuda.device(device), hosted(stream=stream, allocator=_allocate):
         yield
 
 
@@ -72,93 +68,73 @@ class Runner:
 
     def __init__(self, task: Task) -> None:
         self.task, self.dtype, spec = task, getattr(torch, task.dtype), task.spec
-        self.cache = labelled(task.settings.cache)
-        self._untimed = self._layer("instant" if task.searches else task.algo)
-        y_shape = self._untimed.output_shape(spec.x_shape, spec.w_shape)
-        shapes = {"x": spec.x_shape, "w": spec.w_shape, "y": y_shape}
-        #: Of its two inputs and its result.
-        self.shapes: list[Shape] = [shapes[role] for role in OPERANDS[as_pass(task.pass_)]]
-        self.strides = dense_strides(self.shapes[2], spec.channels_last)
-        self._prepared: Prepared | None = None
-        self._uses_left, self._unsupported = 0, False
-
-    def _layer(self, algo: str, seconds: float | None = None) -> Conv:
-        task, spec = self.task, self.task.spec
-        return LAYERS[len(spec.stride), spec.transposed](
-            stride=spec.stride,
-            padding=spec.padding,
-            dilation=spec.dilation,
-            output_padding=spec.output_padding,
-            groups=spec.groups,
-            algo={task.pass_: algo},
-            allow_tf32=task.tf32,
-            deterministic=task.deterministic,
-            strict_nan=task.settings.strict_nan,
-            allow_transforms=task.settings.allow_transforms,
-            time_budget=task.settings.time_budget if seconds is None else seconds,
-            cache=self.cache,
+        self.cache, pass_ = labelled(task.settings.cache), as_pass(task.pass_)
+        names = "stride", "padding", "dilation", "output_padding", "groups", "transposed"
+        geometry = Geometry.of(len(spec.stride), **{name: getattr(spec, name) for name in names})
+        tuner = self._tuner("instant" if task.searches else task.algo, task.settings.time_budget)
+        self.binding = Binding.of(
+            geometry, tuner, pass_, spec[:2], task.dtype, spec.channels_last, task.fusion
         )
+        #: Of its two inputs and its result.
+        self.shapes: list[Shape] = [form.shape for form in self.binding.forms[:3]]
+        self.strides = dense_strides(self.shapes[2], spec.channels_last)
+        self._plan: Plan | None = None
+        self._unsupported = False
 
-    def _prepare(self, layer: Conv) -> Prepared:
-        task, spec = self.task, self.task.spec
-        with as_host(task.device):
-            self._prepared = found = layer.prepare(
-                task.pass_,
-                spec.x_shape,
-                spec.w_shape,
-                task.dtype,
-                bias=task.bias,
-                alpha=task.alpha,
-                residual=task.residual,
-                activation=task.activation,
-                memory_order="NHWC" if spec.channels_last else "NCHW",
-            )
-        self._uses_left = found._review_after or 0
-        return found
+    def _tuner(self, algo: str, seconds: float) -> Tuner:
+        task, settings = self.task, self.task.settings
+        policy = Policy(
+            None,
+            task.tf32,
+            task.deterministic,
+            settings.strict_nan,
+            seconds,
+            settings.allow_transforms,
+            frugal=True,
+        )
+        return Tuner({task.pass_: algo}, policy, self.cache)
 
-    def prepared(self) -> Prepared:
-        """The best that is known, with no search. A stopgap is kept as long as a layer keeps it."""
-        found = self._prepared
-        if found is None or not (found.settled or self._uses_left > 0):
-            found = self._prepare(self._untimed)
-        self._uses_left -= 1
-        return found
+    def _choose(self, binding: Binding) -> Plan:
+        with as_host(self.task.device):
+            self._plan = plan = binding.choose()
+        return plan
 
-    def tune(self, seconds: float | None = None) -> Prepared:
+    def plan(self) -> Plan:
+        """The best that is known, with no search."""
+        plan = self._plan
+        if plan is None or not plan.uses_left:
+            plan = self._choose(self.binding)
+        plan.uses_left -= 1
+        return plan
+
+    @property
+    def is_untuned(self) -> bool:
+        return self.task.searches and self.plan().choice.source in ("borrowed", "estimated")
+
+    def tune(self, seconds: float | None = None) -> Plan:
         """Search, unless a stored search or the settings make that needless."""
         if not self.task.searches:
-            return self.prepared()
+            return self.plan()
         mode = "exhaustive" if self.task.algo == "exhaustive" and seconds is None else "timed"
-        with progress.tuning(self.task):
-            return self._prepare(self._layer(mode, seconds))
+        tuner = self._tuner(mode, self.task.settings.time_budget if seconds is None else seconds)
+        return self._choose(replace(self.binding, tuner=tuner))
 
-    def audition(self) -> Audition:
-        task, layer = self.task, self._untimed
-        epilogue = Epilogue.of(task.alpha, 0, task.bias, task.activation, residual=task.residual)
-        stated = as_pass(task.pass_), task.spec[:2], task.dtype, task.spec.channels_last, epilogue
-        binding = Binding.of(layer._geometry, layer._tuner, *stated, False)
-        with as_host(task.device):
-            return layer._tuner.audition(binding.pass_, binding.problem, epilogue)
+    def selector(self) -> Selector:
+        with as_host(self.task.device):
+            return self.binding.tuner.selector(self.binding.pass_, self.binding.problem)
 
     @cached_property
-    def estimate(self) -> float:
-        """A hopeful time for one call."""
-        audition = self.audition()
-        return estimate.solving(audition.problem, audition.builder)
+    def _seconds_a_call(self) -> float:
+        return seconds_a_call(self.selector())
 
     def if_due(self, calls: int, tune: Callable[[float], object]) -> bool:
         """Count calls of an untuned task, and `tune` it once "adaptive" would."""
-        PACER.note_calls(self.task, calls * max(_LEAST_CALL, self.estimate))
-        if private.is_capturing() or private.is_transformed():
-            return False
-        if seconds := PACER.grant(self.task, self.task.settings.time_budget):
-            began = time.monotonic()
-            try:
-                with contextlib.suppress(*NO_MEMORY, UnsupportedError, CudnnError):
-                    tune(round(seconds, 3))
-            finally:
-                PACER.settle(seconds, time.monotonic() - began)
-        return bool(seconds)
+        may_tune = not (private.is_capturing() or private.is_transformed())
+        budget = self.task.settings.time_budget if may_tune else 0
+        try:
+            return bool(tune_if_due(self.task, calls * self._seconds_a_call, budget, tune))
+        except (*NO_MEMORY, UnsupportedError, CudnnError):
+            return True
 
     def run(
         self, a: Tensor, b: Tensor, bias: Tensor | None = None, residual: Tensor | None = None
@@ -193,20 +169,20 @@ class Runner:
         out = a.new_empty_strided(self.shapes[2], self.strides)
         bias = None if bias is None else dense(bias, False)
         residual = None if residual is None else dense(residual, last)
-        launch(self.prepared(), device, a, b, out, bias, residual)
+        launch(self.plan(), device, a, b, out, bias, residual)
         return out
 
     def run_theirs(
         self, a: Tensor, b: Tensor, bias: Tensor | None = None, residual: Tensor | None = None
     ) -> Tensor:
-        task, spec = self.task, self.task.spec
+        fusion, spec = self.task.fusion, self.task.spec
         with torch.autocast(private.DEVICE, enabled=False):
             result = self.theirs(a, b, bias)()
-            result = result if task.alpha == 1 else result * task.alpha
+            result = result if fusion.alpha == 1 else result * fusion.alpha
             result = result if residual is None else result + residual
-            name, slope = activations.parse(task.activation)
-            if name:
-                result = getattr(F, name)(result, *[slope] * (name == activations.LEAKY))
+            if activation := fusion.get(Activation):
+                slope = [activation.slope] if activation.name == activations.LEAKY else []
+                result = getattr(F, activation.name)(result, *slope)
             return dense(result, spec.channels_last)
 
     def theirs(
@@ -231,7 +207,7 @@ def operator_of(
 
 
 def launch(
-    prepared: Prepared,
+    plan: Plan,
     device: int,
     a: Tensor,
     b: Tensor,
@@ -240,23 +216,16 @@ def launch(
     residual: Tensor | None,
 ) -> None:
     stream = private.current_stream(device)
-    room = prepared.workspace and private.reserve(prepared.workspace, stream)
+    room = plan.workspace and private.reserve(plan.workspace, stream)
     try:
-        prepared.launch(
-            a.data_ptr(),
-            b.data_ptr(),
-            out.data_ptr(),
-            bias=0 if bias is None else bias.data_ptr(),
-            residual=None if residual is None else residual.data_ptr(),
-            workspace=room,
-            stream=stream,
-        )
+        at = a.data_ptr(), b.data_ptr(), out.data_ptr(), 0 if bias is None else bias.data_ptr()
+        plan.launch(stream, (*at, room) if residual is None else (*at, room, residual.data_ptr()))
     finally:
         if room:
             private.free(room)
 
 
-_runners: Bounded[Task, Runner] = Bounded(1024)
+_runners: Table[Task, Runner] = Table(1024)
 
 
 def runner_for(task: Task) -> Runner:

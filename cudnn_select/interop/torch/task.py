@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...activations import Activation
 from ...errors import ArgumentTypeError
+from ...fusion import PLAIN, Fusion
 from ...policy import Policy
 from ...problem import PASSES, Shape, as_pass
 from ...tuning import algo as algos
@@ -17,8 +17,6 @@ from ...tuning.cache import Cache, require_cache
 
 Tensor = torch.Tensor
 DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
-
-_SEARCHING = "timed", "exhaustive", "adaptive", "time_on_shape_change"
 
 
 class Spec(NamedTuple):
@@ -102,10 +100,7 @@ class Task(NamedTuple):
     tf32: bool
     deterministic: bool
     settings: Settings
-    bias: bool = False
-    alpha: float = 1.0
-    residual: bool = False
-    activation: Activation = None
+    fusion: Fusion = PLAIN
 
     @property
     def algo(self) -> str:
@@ -117,11 +112,7 @@ class Task(NamedTuple):
 
     @property
     def searches(self) -> bool:
-        return self.algo in _SEARCHING and not self.deterministic
-
-    @property
-    def has_epilogue(self) -> bool:
-        return self.bias or self.residual or self.alpha != 1 or self.activation is not None
+        return self.algo in algos.SEARCHING and not self.deterministic
 
     def with_spec(self, **changes: object) -> Task:
         return self._replace(spec=self.spec._replace(**changes))  # type: ignore[arg-type]
@@ -132,13 +123,18 @@ class Task(NamedTuple):
 
     @property
     def text(self) -> str:
-        return repr(tuple(tuple(each) if isinstance(each, tuple) else each for each in self))
+        stated = self._replace(fusion=self.fusion.to_data())  # type: ignore[arg-type]
+        return repr(tuple(tuple(each) if isinstance(each, tuple) else each for each in stated))
 
     @classmethod
     def parse(cls, text: str) -> Task:
-        task = cls(*ast.literal_eval(text))
-        return task._replace(spec=Spec(*task.spec), settings=Settings(*task.settings))
+        pass_, spec, *middle, settings, ops = ast.literal_eval(text)
+        return cls._make((pass_, Spec(*spec), *middle, Settings(*settings), Fusion.from_data(ops)))
 
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+#: A layer's own epilogue, by whether it has a bias.
+BIASED = {False: PLAIN, True: Fusion.of(bias=True)}

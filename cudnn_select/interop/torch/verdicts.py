@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-from collections.abc import Iterable, Iterator
-from typing import Literal, NamedTuple
+from collections.abc import Collection, Iterable
+from typing import Annotated, Literal, NamedTuple
 
+import msgspec
 import torch
 
-from ...candidates import registry
+from ...candidates import estimate, registry
+from ...candidates.cudnn.ranking import as_cudnn_ranks
 from ...errors import CudnnError, UnsupportedError
-from ...problem import Shape
+from ...tuning.plan import Plan
 from ...tuning.search.timer import Timing
-from ...tuning.store.ledgers import digest
-from ...tuning.store.neighbours import layer_of
-from . import contest, private
-from .contest import Rival
+from ...tuning.store.log import digest
+from ...tuning.store.neighbours import Point, layer_of, nearest, point_of
+from . import comparison, private
+from .comparison import Baseline
 from .runner import NO_MEMORY, Runner
 
 Origin = Literal["timed", "stored", "borrowed", "estimated", "failed"]
@@ -45,64 +46,92 @@ def total(timings: Iterable[Timing]) -> Timing:
     return Timing(*map(sum, zip(*timings, strict=True)))
 
 
-class Case:
-    """A task against a rival."""
+class Margin(NamedTuple):
+    """What ours must gain. Eager calls are replayed, so there the host's time can only help us."""
 
-    def __init__(self, runner: Runner, rival: Rival) -> None:
-        self.runner, self._rival, task = runner, rival, runner.task
+    share: float  # of their time on the GPU
+    seconds: float  # for each pass
+    tie: float = 0.0  # of their time; a pass that loses less is not worth a call of PyTorch's
+    minds_host: bool = False
+    cheap_host: float = 0.0  # of their time on the host, below which a tie is a gain
+
+    def ties(self, verdict: Verdict, theirs: float) -> bool:
+        return verdict.origin != "failed" and -verdict.saving <= self.tie * theirs
+
+    def objection(self, verdicts: Collection[Verdict]) -> str:
+        """Why some passes that go together are not worth running our way, if they are not."""
+        theirs, ours = total(v.theirs for v in verdicts), total(v.ours for v in verdicts)
+        saving = sum(max(0, each.saving) for each in verdicts)
+        if saving > max(self.share * theirs.device, self.seconds * len(verdicts)):
+            is_dear = self.minds_host and ours.host > max(theirs.cost, ours.device)
+            return "it would cost the host more than it saves" if is_dear else ""
+        spares_host = theirs.device < theirs.host and ours.host < self.cheap_host * theirs.host
+        if spares_host and all(self.ties(each, theirs.device) for each in verdicts):
+            return ""
+        failures = (each.remark for each in verdicts if each.origin == "failed")
+        return next(failures, "the gain is too small")
+
+
+_Positive = Annotated[float, msgspec.Meta(gt=0, lt=1e30)]
+
+
+class _Measured(NamedTuple):
+    """A line of the log."""
+
+    point: Point
+    work: _Positive
+    theirs: tuple[_Positive, _Positive]
+    ours: tuple[_Positive, _Positive]
+    choice: str
+
+
+class Case:
+    """A task against a baseline."""
+
+    def __init__(self, runner: Runner, baseline: Baseline) -> None:
+        self.runner, self._baseline, task = runner, baseline, runner.task
         algo = task.algo if task.algo not in ("instant", "adaptive") else "timed"
         self.subject = digest(
-            layer_of(runner.audition().key),
-            (task.pass_, task.spec.transposed, tuple(rival), algo, task.settings.time_budget),
+            layer_of(runner.selector().key),
+            (task.pass_, task.spec.transposed, tuple(baseline), algo, task.settings.time_budget),
             (torch.__version__, torch.backends.cudnn.benchmark, sorted(registry.kinds())),
         )
-        spec = task.spec
-        self._size = spec.x_shape[:1] + spec.x_shape[2:]
-        self._padding = spec.padding + spec.output_padding
-
-    def _records(self) -> Iterator[tuple[Shape, Shape, Verdict]]:
-        for record in self.runner.cache.ledgers.read(self.subject):
-            with contextlib.suppress(KeyError, TypeError, ValueError, OverflowError):
-                size, padding = (tuple(map(int, record[name])) for name in ("size", "padding"))
-                times = [Timing(*map(float, record[name])) for name in ("theirs", "ours")]
-                sound = all(0 < seconds < math.inf for each in times for seconds in each)
-                if sound and len(size) == len(self._size) and 0 < min(size) <= max(size) < 2**63:
-                    yield size, padding, Verdict(*times, "stored", str(record["choice"]))  # type: ignore[call-arg, arg-type]
+        p = runner.binding.problem
+        self._point, self._work = point_of(p), float(p.n * math.prod(p.size))
 
     def known(self) -> Verdict | None:
         """The first verdict on this size, else that on the nearest, scaled to this one."""
-
-        def distance(record: tuple[Shape, Shape, Verdict]) -> tuple[float, bool]:
-            logs = ([math.log(each) for each in size] for size in (record[0], self._size))
-            return math.dist(*logs), record[1] != self._padding
-
-        if (nearest := min(self._records(), key=distance, default=None)) is None:
-            return None
-        size, padding, verdict = nearest
-        if (size, padding) == (self._size, self._padding):
-            return verdict
-        ratio = math.prod(self._size) / math.prod(size)
-        theirs, ours = (each._replace(device=ratio * each.device) for each in verdict[:2])
-        return Verdict(theirs, ours, "borrowed", verdict.remark)
+        lines = self.runner.cache.log.read(self.subject, _Measured)
+        for line in nearest(self._point, {line: line.point for line in lines}, 1):
+            ratio = self._work / line.work
+            theirs, ours = (
+                Timing(ratio * device, host) for device, host in (line.theirs, line.ours)
+            )
+            is_same = (line.point, line.work) == (self._point, self._work)
+            return Verdict(theirs, ours, "stored" if is_same else "borrowed", line.choice)
+        return None
 
     def timed(self, seconds: float | None = None) -> Verdict:
-        prepared = self.runner.tune(seconds)
-        theirs, ours = contest.measure(self.runner, self._rival)
-        name = prepared.choice.name.partition(":")[0]
-        if not prepared.settled:  # memory is short, so this says little
-            return Verdict(theirs, ours, "estimated", name)
-        record = {"size": self._size, "padding": self._padding, "theirs": theirs, "ours": ours}
-        self.runner.cache.ledgers.append(self.subject, record | {"choice": name})
-        return Verdict(theirs, ours, "timed", name)
+        plan = self.runner.tune(seconds)
+        theirs, ours = comparison.measure(self.runner, self._baseline)
+        if plan.is_stopgap:  # memory is short, so this says little
+            return Verdict(theirs, ours, "estimated", _without_knobs(plan))
+        line = _Measured(self._point, self._work, theirs, ours, _without_knobs(plan))
+        self.runner.cache.log.append(self.subject, line)
+        return Verdict(theirs, ours, "timed", line.choice)
 
     def _estimated(self) -> Verdict:
-        """Ours wins if it is more than one of cuDNN's engines, or spares a pass over memory."""
-        task, name = self.runner.task, self.runner.prepared().choice.name.partition(":")[0]
-        spares = task.has_epilogue and "fused" in name
-        spares |= task.spec.channels_last and not self._rival.channels_last
-        gain = 1.5 if spares or not name.startswith(("engine", "gemm", "classic")) else 1
-        seconds = self.runner.estimate
-        return Verdict(Timing(gain * seconds, 0), Timing(seconds, 0), "estimated", name)
+        """PyTorch is taken to run cuDNN's first choice."""
+        plan, selector = self.runner.plan(), self.runner.selector()
+        p, builder = selector.problem, selector.builder
+        stated = p.replace(channels_last=self._baseline.channels_last)
+        first = next(as_cudnn_ranks(stated, builder), None)
+        theirs = (
+            estimate.of(first, stated, builder) if first else estimate.as_ranked(stated, builder)
+        )
+        ours = estimate.of(registry.parse(plan.choice.name), p, builder)
+        ours = min(ours, plan.choice.time or ours, theirs)
+        return Verdict(Timing(theirs, 0), Timing(ours, 0), "estimated", _without_knobs(plan))
 
     def waits(self, first: bool) -> bool:
         """Whether `verdict` would measure. Only the `first` size of a layer waits for that."""
@@ -116,3 +145,7 @@ class Case:
             return self.timed() if self.waits(first) else self.known() or self._estimated()
         except (*NO_MEMORY, UnsupportedError, CudnnError) as error:
             return Verdict(_NOTHING, _NOTHING, "failed", str(error).splitlines()[0])
+
+
+def _without_knobs(plan: Plan) -> str:
+    return plan.choice.name.partition(":")[0]

@@ -7,19 +7,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...activations import FUNCTIONS
-from ...dtypes import tolerance
+from ...dtypes import INTEGERS, tolerance
+from ...fusion import Accumulate, Activation, Fusion, Residual, Values
 from ...policy import Policy
-from ...program.epilogue import Epilogue
 from ...program.executable import Executable
-from ...program.kernels import Wide
 from ...program.steps import Cudnn, Flaw, Mend, Step
-from .reference import Readings, Sample, Values, relative_error
-from .scratch import CANCELLING_TOTAL, GUARD, Data, Scratch, over_range
+from .reference import Readings, Sample, relative_error
+from .scratch import CANCELLING_TOTAL, GUARD, LARGEST_INTEGER, SCALAR, Data, Scratch, over_range
 from .windows import Windows
 
-#: Raise it when the check grows stronger, so that earlier verdicts no longer count.
-VERSION = 2
+#: Raise it when the check grows stronger, so that earlier findings no longer count.
+VERSION = 3
 
 _MARK = 1024  # an old value that no new one comes near
 _PLAINLY_WRONG = 0.1  # a relative error that no rounding explains
@@ -30,12 +28,13 @@ _FLOAT32_NOISE = 2**-20  # of the magnitudes that go into a sum
 class _Try(NamedTuple):
     data: Data
     actual: Values
-    terms: list[tuple[float, Values]]  # of the sums that should have gone into the activation
-    activation: str
+    sums: Values
+    operands: dict[str, Values]
+    fusion: Fusion  # as far as it was turned on
 
 
 def _fuses_an_activation(step: Step) -> bool:
-    return isinstance(step, Cudnn) and bool(step.epilogue.activation)
+    return isinstance(step, Cudnn) and Activation in step.fusion
 
 
 class Checker:
@@ -43,35 +42,40 @@ class Checker:
 
     def __init__(self, scratch: Scratch, policy: Policy) -> None:
         self._scratch, self._policy, self._problem = scratch, policy, scratch.problem
-        self._epilogue, self._sample = Epilogue.trial(self._problem), Sample(self._problem)
-        self._allowed = tolerance(self._problem.dtype, policy.allow_tf32)
+        p = self._problem
+        self._sample, self._linear = Sample(p), p.fusion.where(lambda op: not op.hides_errors)
+        stored = (each for each in (p.dtype, p.dtype_of(p.written)) if each not in INTEGERS)
+        self._allowed = max(tolerance(each, policy.allow_tf32) for each in stored)
+        self._has_integers = not INTEGERS.keys().isdisjoint(p.fusion.dtypes.values())
         self._sums: dict[Data, Values] = {}
 
     def flaw(self, executable: Executable) -> Flaw | None:
-        """What is wrong with an executable that has the trial epilogue, if anything is."""
+        """What is wrong with an executable of the scratch tensors' problem, if anything is."""
         p, readings, steps = self._problem, Readings(), executable.program.steps
         # An activation hides much. Ours can be turned off, and cuDNN's is seen from both sides.
-        linear = executable.linear(mend=True) if p.activation else executable
+        linear = executable if self._linear == p.fusion else executable.linear(mend=True)
         # A repair would also hide an output that is never written, since that starts as NaN.
-        raw = executable.linear(mend=False) if isinstance(steps[-1], Mend) else linear
-        fused = p.activation if any(map(_fuses_an_activation, steps)) else ""
-        implausible = self._count_implausible(raw, readings, raised=bool(fused))
+        is_repaired = any(isinstance(step, Mend) for step in steps)
+        raw = executable.linear(mend=False) if is_repaired else linear
+        fused = any(map(_fuses_an_activation, steps))
+        seen = self._linear.having(p.fusion.activation) if fused else self._linear
+        implausible = self._count_implausible(raw, readings, raised=fused)
         changed = self._count_changed_guards(executable, readings)
-        trials = [self._try(raw, data, fused, readings) for data in self._kinds_of_data()]
-        if p.activation or p.residual:
-            trials.append(self._try(executable, "negated", p.activation, readings))
-        overflowing = self._try(linear, "overflowing", fused, readings) if p.rescales else None
+        trials = [self._try(raw, data, seen, readings) for data in self._kinds_of_data()]
+        if linear is not executable or Residual in p.fusion:
+            trials.append(self._try(executable, "negated", p.fusion, readings))
+        overflowing = self._try(linear, "overflowing", seen, readings) if p.rescales else None
         readings.fetch()
-        self._sums |= {trial.data: trial.terms[0][1] for trial in trials}
+        self._sums |= {trial.data: trial.sums for trial in trials}
         if changed:
             return Flaw(f"it wrote {changed[0]:.0f} bytes outside its output and workspace")
         if implausible:
-            cause = "ignore beta" if self._epilogue.beta else "wild"
+            cause = "ignore beta" if Accumulate in p.fusion else "wild"
             return Flaw(f"{implausible[0]:.0f} of its outputs are unwritten or {cause}")
         errors = {trial.data: self._error(trial) for trial in trials}
         error = max(errors.pop("random"), errors.pop("negated", 0))
         wrong = error > _PLAINLY_WRONG
-        if not wrong and (flaw := self._beyond_its_window(linear, bool(fused))):
+        if not wrong and (flaw := self._beyond_its_window(linear, fused)):
             return flaw
         named = {"results": error} | {f"{data} sums": error for data, error in errors.items()}
         for what, error in named.items():
@@ -82,14 +86,16 @@ class Checker:
         return None
 
     def _beyond_its_window(self, executable: Executable, fused: bool) -> Flaw | None:
-        if not self._policy.strict_nan:
+        if self._has_integers or not self._policy.strict_nan:
             return None
         return Windows(self._scratch, self._sample, executable).flaw(self._policy, fused)
 
     def _kinds_of_data(self) -> tuple[Data, ...]:
         """Cancelling magnifies any rounding, so it is asked only of sums wider than their terms."""
         kinds: tuple[Data, ...] = "random", "same-sign", "cancelling"
-        return kinds[: 1 if self._problem.terms < _LONG_SUM else 2 + self._problem.number.narrow]
+        if self._has_integers or self._problem.terms < _LONG_SUM:
+            return kinds[:1]
+        return kinds if self._problem.number.narrow else kinds[:2]
 
     def _count_implausible(
         self, executable: Executable, readings: Readings, *, raised: bool
@@ -98,48 +104,54 @@ class Checker:
         scratch, p, size = self._scratch, self._problem, executable.program.workspace
         scratch.workspace(size).poison(size)
         scratch.out.poison()
-        if p.accumulates:
+        marks = {"out": _MARK, "bias": _MARK if raised else 0}
+        given = {
+            each.name: SCALAR if each.per == "tensor" else 0 for each in scratch.operands
+        } | marks
+        if Accumulate in p.fusion:
             scratch.fill(scratch.out, 0, 0, _MARK)
         if raised:
-            scratch.fill(scratch.bias, 0, 0, _MARK)
+            (bias,) = (buffer for each, buffer in scratch.operands.items() if each.name == "bias")
+            scratch.fill(bias, 0, 0, _MARK)
         scratch.work(executable)()
         if raised:
-            scratch.fill_addend(scratch.bias, 2)
-        out, centre = scratch.out, _MARK * (self._epilogue.beta + raised)
-        return readings.outliers(out.address, out.dtype, p.elements(p.written), centre, 1)
+            scratch.fill_addend(bias, 2)
+        out, centre = scratch.out, float(self._linear.reference(0, given))
+        scale = p.terms * LARGEST_INTEGER if self._has_integers else 1
+        return readings.outliers(out.address, out.dtype, p.elements(p.written), centre, scale)
 
     def _count_changed_guards(self, executable: Executable, readings: Readings) -> Values:
         out, size = self._scratch.out, executable.program.workspace
         workspace = self._scratch.workspace(size).address
         guards = out.address - GUARD, out.address + out.size, workspace - GUARD, workspace + size
-        call = over_range("count_changed", self._problem.number.real, GUARD, 0, *map(Wide, guards))
+        call = over_range("count_changed", self._problem.number.real, GUARD, *guards)
         return readings.of(call, 1, 0)
 
-    def _try(self, executable: Executable, data: Data, activation: str, readings: Readings) -> _Try:
-        """With negated data, the residual is `out` itself."""
-        scratch, sample, epilogue = self._scratch, self._sample, self._epilogue
-        in_place = epilogue.residual and data == "negated"
+    def _try(self, executable: Executable, data: Data, fusion: Fusion, readings: Readings) -> _Try:
+        """With negated data every op is on, and the residual is `out` itself."""
+        scratch, sample, is_whole = self._scratch, self._sample, data == "negated"
+        in_place = is_whole and Residual in fusion
         work, out = scratch.work(executable, data, in_place=in_place), scratch.out.address
+        addresses = scratch.addresses(in_place)
         if (sums := self._sums.get(data)) is None:
-            sums = sample.expected(readings, scratch.a.address, scratch.b.address)
-        terms = [(epilogue.alpha, sums)]
-        if epilogue.bias is not None:
-            terms.append((epilogue.bias, sample.biases(readings, scratch.bias.address)))
-        if old := epilogue.beta + in_place:
+            inputs = scratch.a.address, scratch.b.address
+            sums = sample.expected(readings, *inputs, addresses if is_whole else None)
+        if reads_out := Accumulate in fusion or in_place:
             scratch.fill_addend(scratch.out, 5)
-            terms.append((old, sample.outputs(readings, out)))
-        if epilogue.residual and not in_place:
-            terms.append((1, sample.outputs(readings, scratch.residual.address)))
-        if old or activation or data != "random":  # else the first run has left the outputs
+        operands = sample.operands(readings, addresses)
+        if reads_out:
+            operands["out"] = sample.outputs(readings, out)
+        if reads_out or Activation in fusion or data != "random":  # else the first run has done it
             work()
-        return _Try(data, sample.outputs(readings, out), terms, activation)
+        return _Try(data, sample.outputs(readings, out), sums, operands, fusion)
 
     def _error(self, trial: _Try) -> float:
-        parts = np.array([factor * values for factor, values in trial.terms])
-        expected = FUNCTIONS[trial.activation](parts.sum(0), self._epilogue.slope)
+        expected = trial.fusion.reference(trial.sums, trial.operands)
         if trial.data != "cancelling":
             return relative_error(trial.actual, expected)
         # These sums are exact in float32, so each output can be held to its own size.
-        sizes = np.abs(parts).sum(0) + CANCELLING_TOTAL * _FLOAT32_NOISE / self._allowed
+        magnitudes = {name: np.abs(values) for name, values in trial.operands.items()}
+        sizes = self._linear.reference(np.abs(trial.sums), magnitudes)
+        sizes = sizes + CANCELLING_TOTAL * _FLOAT32_NOISE / self._allowed
         worst = float((np.abs(trial.actual - expected) / sizes).max())
         return worst if math.isfinite(worst) else 1

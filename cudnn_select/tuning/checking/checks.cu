@@ -1,10 +1,24 @@
 // Test data, and what a candidate's output is held against. Simple and 64-bit rather than fast.
 
-#include "element.cuh"
+#include "edges.cuh"
+
+// The kind of an array is known only as a kernel runs, so that one compilation serves them all.
+template <int KIND = 0> __device__ inline Real read(int kind, const T *array, Wide at) {
+    if constexpr (KIND < 7)
+        if (kind != KIND) return read<KIND + 1>(kind, array, at);
+    return read_as<KIND>(array, at);
+}
+
+template <int KIND = 0> __device__ inline void write(int kind, const T *array, Wide at, Real value) {
+    if constexpr (KIND < 7)
+        if (kind != KIND) return write<KIND + 1>(kind, array, at, value);
+    write_as<KIND>((T *)array, at, value);
+}
 
 struct Range {
     Wide count;
-    int seed;
+    int kind, seed;
+    double scale, centre;
 };
 
 #define FOR_EACH(i, count) \
@@ -16,47 +30,44 @@ __device__ inline int random_bits(Wide i, int seed) {
     return (bits ^ bits >> 32) * 0xd6e8feb86659fd93ull >> 32;
 }
 
-// out = beta + alpha * (uniform on [-1, 1))
+// out = centre + scale * (uniform on [-1, 1))
 KERNEL fill(Operands o, Range r) {
     FOR_EACH(i, r.count) {
         const Real uniform = Real(random_bits(i, r.seed)) * Real(1.0 / 2147483648.0);
-        o.out[i] = narrow(Real(o.beta) + Real(o.alpha) * uniform);
+        write(r.kind, o.out, i, Real(r.centre) + Real(r.scale) * uniform);
     }
 }
 
-struct Exact {
-    Wide count;
-    int seed, most;
+struct Exact : Range {
+    Wide most;
     Wide stride, extent;  // of the axis that no sum runs over
     Wide terms;           // or 0 for no signs
 };
 
-// out = alpha * (a whole number up to `most`) * sign. The signs make each half of a sum large, and
+// out = scale * (a whole number up to `most`) * sign. The signs make each half of a sum large, and
 // its even and odd terms too, so that the parts are large however an engine shares them out.
 KERNEL fill_exactly(Operands o, Exact r) {
     FOR_EACH(i, r.count) {
-        int value = __umulhi(random_bits(i, r.seed), r.most + 1);
+        int value = __umulhi(random_bits(i, r.seed), int(r.most) + 1);
         if (r.terms) {
             const Wide term = (i / (r.stride * r.extent) * r.stride + i % r.stride) % r.terms;
             value *= (2 * term < r.terms ? 1 : -1) + (term % 2 ? 1 : -1);
         }
-        o.out[i] = narrow(Real(o.alpha) * value);
+        o.out[i] = narrow(Real(r.scale) * value);
     }
 }
 
-// Counts the elements, NaN among them, that are further than alpha from beta.
+// Counts the elements, NaN among them, that are further than `scale` from `centre`.
 KERNEL count_outside(Operands o, Range r) {
     double found = 0;
     FOR_EACH(i, r.count) {
-        const Real distance = widen(o.in[i]) - Real(o.beta);
-        if (!(distance <= Real(o.alpha) && -distance <= Real(o.alpha))) ++found;
+        const Real distance = read(r.kind, o.in, i) - Real(r.centre);
+        if (!(distance <= Real(r.scale) && -distance <= Real(r.scale))) ++found;
     }
     if (found) atomicAdd((double *)o.out, found);
 }
 
-struct Guards {
-    Wide count;
-    int seed;
+struct Guards : Range {
     const unsigned char *at[4];
 };
 
@@ -68,7 +79,7 @@ KERNEL count_changed(Operands o, Guards r) {
 }
 
 KERNEL pick(Operands o, Range r) {
-    FOR_EACH(i, r.count) ((double *)o.out)[i] = widen(o.in[((const Wide *)o.other)[i]]);
+    FOR_EACH(i, r.count) ((double *)o.out)[i] = read(r.kind, o.in, ((const Wide *)o.other)[i]);
 }
 
 enum Written { X, W, Y };
@@ -77,13 +88,16 @@ struct Definition {
     Wide x[5], w[5], y[5];  // strides
     Wide size[3], out_size[3], kernel[3], stride[3], pad[3], dilation[3];
     Wide n, c, k;  // c and k within a group
-    Wide written, mirrored, terms, complex, conjugated, cropped;
+    Wide written, mirrored, terms, complex, conjugated, cropped, border;
+    Wide kind[2], parts[2];  // of each input
+    const Wide *indices;     // five for each output
+    double fill[2], planted;
 };
 
 // One product of an output's sum, straight from the definition of a convolution. Unless it is
 // `held`, its first input lies outside the tensor.
 struct Term {
-    Wide a, b;
+    Wide a, b, channel;  // of the first input
     bool held = true;
 
     __device__ Term(const Definition &p, const Wide *at, Wide rest) {
@@ -95,7 +109,8 @@ struct Term {
             const Wide reach = (p.mirrored ? p.kernel[d] - 1 - tap : tap) * p.dilation[d] - p.pad[d];
             const Wide out = p.written == W ? digit
                            : p.written == Y ? at[2 + d] : (at[2 + d] - reach) / p.stride[d];
-            const Wide in = out * p.stride[d] + reach;
+            Wide in = out * p.stride[d] + reach;
+            if (p.border) in = within(in, p.size[d], p.border);
             held &= 0 <= in && in < p.size[d] && 0 <= out && out < p.out_size[d];
             held &= p.written != X || in == at[2 + d];
             x += in * p.x[2 + d], w += tap * p.w[2 + d], y += out * p.y[2 + d];
@@ -107,32 +122,31 @@ struct Term {
         w += k * p.w[0] + c * p.w[1];
         y += n * p.y[0] + k * p.y[1];
         a = p.written == X ? y : x, b = p.written == W ? y : w;
+        channel = p.written == X ? k : k / p.k * p.c + c;
     }
 };
 
 #define FOR_EACH_TERM(term) \
     for (Wide term = blockIdx.y * THREADS + threadIdx.x; term < p.terms; term += gridDim.y * THREADS)
 
-// These take one output for each blockIdx.x. The bias pointer holds the five indices of each.
+// These take one output for each blockIdx.x.
 
 // Writes zeros over all that the output reads. What meets the padding counts, unless that is cropped.
 KERNEL clear_window(Operands o, Definition p) {
-    const int parts = 1 + p.complex;
     FOR_EACH_TERM(i) {
-        const Term term(p, (const Wide *)o.bias + 5 * blockIdx.x, i);
-        for (int part = 0; part < parts; ++part) {
-            if (term.held) ((T *)o.in)[parts * term.a + part] = 0;
-            if (term.held || !p.cropped) ((T *)o.other)[parts * term.b + part] = 0;
-        }
+        const Term term(p, p.indices + 5 * blockIdx.x, i);
+        for (int part = 0; part < p.parts[0] && term.held; ++part) write(p.kind[0], o.in, p.parts[0] * term.a + part, 0);
+        for (int part = 0; part < p.parts[1] && (term.held || !p.cropped); ++part)
+            write(p.kind[1], o.other, p.parts[1] * term.b + part, 0);
     }
 }
 
-// Writes alpha over one element of the first input that the output reads, if it finds one.
+// Writes `planted` over one element of the first input that the output reads, if it finds one.
 KERNEL plant(Operands o, Definition p) {
     for (Wide i = 0; i < 1024 && threadIdx.x == 0 && blockIdx.y == 0; ++i) {
-        const Term term(p, (const Wide *)o.bias + 5 * blockIdx.x, (p.terms / 2 + i) % p.terms);
+        const Term term(p, p.indices + 5 * blockIdx.x, (p.terms / 2 + i) % p.terms);
         if (!term.held) continue;
-        ((T *)o.in)[(1 + p.complex) * term.a] = narrow(Real(o.alpha));
+        write(p.kind[0], o.in, p.parts[0] * term.a, p.planted);
         return;
     }
 }
@@ -142,16 +156,23 @@ KERNEL reference(Operands o, Definition p) {
     __shared__ double sums[THREADS];
     double sum = 0;
     FOR_EACH_TERM(i) {
-        const auto [a, b, held] = Term(p, (const Wide *)o.bias + 5 * blockIdx.x, i);
-        if (!held) continue;
+        const Term term(p, p.indices + 5 * blockIdx.x, i);
+        if (!term.held && p.border != CONSTANT) continue;
+        const auto part_of = [&](int input, Wide at, int part) -> double {
+            if (input == 0 && !term.held) return p.fill[part];
+            if (part >= p.parts[input]) return 0;
+            const Real value = read(p.kind[input], input ? o.other : o.in, p.parts[input] * at + part);
+            return input ? value : with_ops(o, value, term.channel, at);
+        };
+        const double a_re = part_of(0, term.a, 0), b_re = part_of(1, term.b, 0);
         if (!p.complex) {
-            sum += double(widen(o.in[a])) * widen(o.other[b]);
+            sum += a_re * b_re;
             continue;
         }
         // A gradient conjugates the input that is not dy.
         const int sign = p.conjugated ? -1 : 1;
-        const double a_re = widen(o.in[2 * a]), a_im = widen(o.in[2 * a + 1]) * (p.written == W ? -sign : 1);
-        const double b_re = widen(o.other[2 * b]), b_im = widen(o.other[2 * b + 1]) * (p.written == X ? -sign : sign);
+        const double a_im = part_of(0, term.a, 1) * (p.written == W ? -sign : 1);
+        const double b_im = part_of(1, term.b, 1) * (p.written == X ? -sign : sign);
         sum += blockIdx.x % 2 ? a_re * b_im + a_im * b_re : a_re * b_re - a_im * b_im;
     }
     sum = block_sum(sum, sums);

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import uuid
 from collections.abc import Callable
 from functools import cached_property
 from typing import Self
 
-from ...candidates.candidate import Candidate
+import msgspec
+
+from ...candidates.kind import Candidate
 from ...errors import CudnnError, OutOfMemoryError
 from ...policy import Policy
 from ...problem import Problem
@@ -14,18 +17,30 @@ from ...program.executable import Executable
 from ...program.steps import Flaw, Program
 from ...runtime import memory
 from ..store.format1 import Key
-from ..store.verdicts import Finding, Verdicts
+from ..store.log import Log, digest
 from . import checker
 from .checker import Checker
 from .scratch import Scratch
 
+_THIS_PROCESS = uuid.uuid4().hex
+
+
+class Finding(msgspec.Struct):
+    flaw: Flaw | None
+    process: str
+
+    @property
+    def stands(self) -> bool:
+        """Another process's failure may have had a passing cause."""
+        return self.flaw is None or self.process == _THIS_PROCESS
+
 
 class Gate:
-    """Checks candidates for one problem, and remembers the verdicts. Close it after use."""
+    """Checks candidates for one problem, and remembers what it finds. Close it after use."""
 
-    def __init__(self, problem: Problem, key: Key, policy: Policy, verdicts: Verdicts) -> None:
-        self._problem, self._policy, self._verdicts = problem, policy, verdicts
-        self._subject = f"{checker.VERSION} {key.digest} {problem.variable}"
+    def __init__(self, problem: Problem, key: Key, policy: Policy, log: Log) -> None:
+        self._problem, self._policy, self._log = problem, policy, log
+        self._subject = checker.VERSION, key.digest
         self.has_room = True
 
     def __enter__(self) -> Self:
@@ -57,25 +72,29 @@ class Gate:
 
     def _about(self, candidate: Candidate, program: Program) -> str:
         """One name can stand for several programs, under other limits or in another release."""
-        return f"{self._subject} {candidate.name} {program.fingerprint}"
+        return digest(self._subject, candidate.name, program.fingerprint)
 
-    def known(self, candidate: Candidate, program: Program) -> Finding | None:
-        return self._verdicts.get(self._about(candidate, program))
+    def finding(self, candidate: Candidate, program: Program) -> Finding | None:
+        return next(reversed(self._log.read(self._about(candidate, program), Finding)), None)
+
+    def is_settled(self, candidate: Candidate, program: Program) -> bool:
+        finding = self.finding(candidate, program)
+        return finding is not None and finding.stands
 
     def flaw(
         self, candidate: Candidate, program: Program, trial: Callable[[], Executable]
     ) -> Flaw | None:
-        """`trial` makes it with the trial epilogue. Raises OutOfMemoryError if no check can run."""
-        verdict = self.known(candidate, program)
-        if verdict and verdict.stands:
-            return verdict.flaw
+        """`trial` makes it for the typical problem. Raises OutOfMemoryError if no check can run."""
+        finding = self.finding(candidate, program)
+        if finding and finding.stands:
+            return finding.flaw
         try:
             flaw = self._check(trial)
         except OutOfMemoryError:
-            if verdict is None:
+            if finding is None:
                 raise
-            return verdict.flaw
-        self._verdicts.put(self._about(candidate, program), Finding(flaw))
+            return finding.flaw
+        self._log.append(self._about(candidate, program), Finding(flaw, _THIS_PROCESS))
         return flaw
 
     def _check(self, trial: Callable[[], Executable]) -> Flaw | None:

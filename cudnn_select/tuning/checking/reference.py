@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Mapping
 from math import prod
-from typing import Any
 
 import numpy as np
 
-from ...dtypes import DTYPES
-from ...problem import ROLES, Problem, Role, Shape, ceil_div, dense_strides, in_3d
-from ...program.epilogue import Epilogue
-from ...program.executable import launch_kernel
+from ...fusion import PLAIN, Border, Fusion, Values
+from ...fusion.borders import BORDERS
+from ...fusion.stored import KINDS
+from ...problem import OPERANDS, ROLES, Problem, Role, Shape, ceil_div, dense_strides, in_3d
+from ...program.executable import Executable, launch_kernel
 from ...program.kernels import THREADS, KernelCall, Source, Wide
+from ...program.steps import Kernel, Program
 from ...runtime import memory, streams
-from .scratch import over_range
-
-Values = np.ndarray[Any, Any]
+from ...runtime.context import current_context
+from .scratch import over_range, parts_of
 
 _PLAUSIBLE = 64  # outputs are about 1
 _SAMPLES = 32, 1024
@@ -80,14 +81,23 @@ def sample_indices(problem: Problem) -> tuple[Values, int]:
     return np.concatenate([indices[reads], indices[~reads]]), int(reads.sum())
 
 
-def _over_terms(name: str, p: Problem, samples: int) -> KernelCall:
+def _over_terms(
+    name: str, p: Problem, samples: int, indices: int, planted: float = 0
+) -> KernelCall:
     pads = tuple(before for before, _ in p.padding)
     groups = [_strides(p, role) for role in ROLES]
     groups += [in_3d(axes) for axes in (p.size, p.out_size, p.kernel, p.stride)]
     groups += [in_3d(pads, 0), in_3d(p.dilation), (p.n, p.c // p.groups, p.k // p.groups)]
     groups += [(ROLES.index(p.written), p.mirrored, _products(p))]
-    groups += [(p.number.complex, p.conjugated, p.cropped)]
-    fields = tuple(Wide(value) for group in groups for value in group)
+    border = p.fusion.get(Border) or Border("zeros")
+    groups += [(p.number.complex, p.conjugated, p.cropped, BORDERS.index(border.kind))]
+    dtypes, parts = zip(
+        *(parts_of(p.dtype_of(role)) for role in OPERANDS[p.pass_][:2]), strict=True
+    )
+    groups += [tuple(0 if each == p.number.real else KINDS.index(each) for each in dtypes)]
+    groups += [parts, (indices,)]
+    numbers = map(float, (border.fill, border.imaginary_fill, planted))
+    fields = *(Wide(value) for group in groups for value in group), *numbers
     grid = samples, min(256, ceil_div(_products(p), 16 * THREADS))
     return KernelCall(Source.beside(__file__, "checks.cu", p.number.real), name, grid, fields)
 
@@ -96,23 +106,25 @@ class Readings:
     """Float64 results that kernels leave on the device, so that one wait fetches them all."""
 
     def __init__(self) -> None:
-        self._values, self._used = np.empty(32 * _SAMPLES[1]), 0
+        self._values, self._used = np.empty(64 * _SAMPLES[1]), 0
         self._block = memory.allocate(self._values.nbytes, "a sample of outputs")
         streams.set_bytes(self._block.ptr, 0, self._values.nbytes)
 
-    def of(
-        self, call: KernelCall, count: int, a: int, b: int = 0, bias: int = 0, **rest: Epilogue
-    ) -> Values:
-        """Launch a kernel. The array that is returned holds its results after `fetch`."""
+    def reserve(self, count: int) -> tuple[int, Values]:
+        """Where to write, and the array that holds it after `fetch`."""
         start, self._used = self._used, self._used + count
         assert self._used <= len(self._values)
-        launch_kernel(call, a, b, self._block.ptr + 8 * start, bias, **rest)
-        return self._values[start : self._used]
+        return self._block.ptr + 8 * start, self._values[start : self._used]
+
+    def of(self, call: KernelCall, count: int, a: int, b: int = 0) -> Values:
+        out, values = self.reserve(count)
+        launch_kernel(call, a, b, out)
+        return values
 
     def outliers(self, address: int, dtype: str, count: int, centre: float, scale: float) -> Values:
         """How many outputs are NaN, or too far from `centre` for results of about `scale`."""
-        bounds = Epilogue(_PLAUSIBLE * scale, centre)
-        return self.of(over_range("count_outside", dtype, count), 1, address, epilogue=bounds)
+        call = over_range("count_outside", dtype, count, scale=_PLAUSIBLE * scale, centre=centre)
+        return self.of(call, 1, address)
 
     def fetch(self) -> None:
         streams.download(self._block.ptr, self._values[: self._used])
@@ -125,39 +137,55 @@ class Sample:
         self._problem = problem
         indices, self.with_terms = sample_indices(problem)
         self._count = len(indices)
-        self._reference = _over_terms("reference", problem, self._count)
-        self._pick_bias = over_range("pick", DTYPES[problem.bias_dtype].real, self._count)
+
         offsets = indices @ np.array(_strides(problem, problem.written))
         parts = problem.number.parts
         places = (
             each * parts + np.arange(self._count) % parts for each in (offsets, indices[:, 1])
         )
-        table = np.concatenate([*places, indices.ravel()])
+        table = np.concatenate([*places, indices.ravel(), [0]])
         self._block = memory.allocate(table.nbytes, "a sample of outputs")
         at = (self._block.ptr + offsets.nbytes * column for column in range(3))
         self._offsets, self._channels, self._indices = at
+        self._zero = self._block.ptr + table.nbytes - 8
         streams.upload(self._block.ptr, table)
 
-    def expected(self, readings: Readings, a: int, b: int) -> Values:
-        return readings.of(self._reference, self._count, a, b, self._indices)
+    def expected(
+        self, readings: Readings, a: int, b: int, operands: Mapping[str, int] | None = None
+    ) -> Values:
+        """The sums. Load ops that have code of their own count if their `operands` are given."""
+        p, (out, values) = self._problem, readings.reserve(self._count)
+        loads = PLAIN if operands is None else Fusion(load=p.fusion.where(lambda op: op.cuda).load)
+        step = Kernel(_over_terms("reference", p, self._count, self._indices), fusion=loads)
+        executable = Executable(Program((step,)).taking(loads), current_context())
+        more = [(operands or {})[each.name] for each in loads.operands]
+        executable.launch(streams.current(), (a, b, out, 0, 0, *more))
+        return values
 
     def outputs(self, readings: Readings, address: int, which: range | None = None) -> Values:
         p, which = self._problem, which or range(self._count)
-        pick = over_range("pick", DTYPES[p.dtype_of(p.written)].real, len(which))
+        pick = over_range("pick", parts_of(p.dtype_of(p.written))[0], len(which))
         return readings.of(pick, len(which), address, self._offsets + 8 * which.start)
 
     def clear_windows(self, a: int, b: int, which: range) -> None:
         """Write zeros over all that some of these outputs read."""
-        call = _over_terms("clear_window", self._problem, len(which))
-        launch_kernel(call, a, b, bias=self._indices + 5 * 8 * which.start)
+        indices = self._indices + 5 * 8 * which.start
+        launch_kernel(_over_terms("clear_window", self._problem, len(which), indices), a, b)
 
     def plant(self, a: int, value: float, which: range) -> None:
         """Write `value` into the window of some of these outputs."""
-        call = _over_terms("plant", self._problem, len(which))
-        launch_kernel(call, a, bias=self._indices + 5 * 8 * which.start, epilogue=Epilogue(value))
+        indices = self._indices + 5 * 8 * which.start
+        launch_kernel(_over_terms("plant", self._problem, len(which), indices, value), a)
 
-    def biases(self, readings: Readings, address: int) -> Values:
-        return readings.of(self._pick_bias, self._count, address, self._channels)
+    def operands(self, readings: Readings, addresses: Mapping[str, int]) -> dict[str, Values]:
+        """What each store op reads for these outputs."""
+        p, found = self._problem, {}
+        for name, per, dtype in (each for op in p.fusion.store for each in op.operands):
+            count = 1 if per == "tensor" else self._count
+            pick = over_range("pick", parts_of(dtype or p.dtype)[0], count)
+            places = {"tensor": self._zero, "channel": self._channels, "element": self._offsets}
+            found[name] = readings.of(pick, count, addresses[name], places[per])
+        return found
 
 
 def relative_error(actual: Values, expected: Values) -> float:

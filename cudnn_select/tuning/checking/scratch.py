@@ -7,9 +7,10 @@ import math
 from collections.abc import Callable
 from typing import Literal
 
-from ...dtypes import DTYPES
+from ...dtypes import DTYPES, INTEGERS, itemsize_of
+from ...fusion import Accumulate, Activation, Operand
+from ...fusion.stored import KINDS
 from ...problem import OPERANDS, Problem, ceil_div
-from ...program.epilogue import Epilogue
 from ...program.executable import Executable, launch_kernel
 from ...program.kernels import THREADS, KernelCall, Source, Wide
 from ...runtime import memory, streams
@@ -26,21 +27,36 @@ SAME_SIGN_TOTAL, CANCELLING_TOTAL = 2**8, 2**12
 _OVERFLOWING_TOTAL = 80_000
 
 _HOARD = 2**28
+#: Integers lie below the one, and an operand with a single value has the other.
+LARGEST_INTEGER, SCALAR = 16, 0.875
 
 
-def over_range(name: str, dtype: str, count: int, seed: int = 0, *more: int) -> KernelCall:
+def parts_of(dtype: str) -> tuple[str, int]:
+    """The dtype that kernels see its memory as, and how many of those make an element."""
+    return (dtype, 1) if dtype in INTEGERS else (DTYPES[dtype].real, DTYPES[dtype].parts)
+
+
+def over_range(
+    name: str,
+    dtype: str,
+    count: int,
+    *more: int,
+    seed: int = 0,
+    scale: float = 0,
+    centre: float = 0,
+) -> KernelCall:
     """A complex element counts as its two parts."""
-    dtype, count = DTYPES[dtype].real, count * DTYPES[dtype].parts
-    grid = (max(1, min(ceil_div(count, 4 * THREADS), 4096)),)
-    return KernelCall(
-        Source.beside(__file__, "checks.cu", dtype), name, grid, (Wide(count), seed, more)
-    )
+    dtype, parts = parts_of(dtype)
+    own, kind = ("float64", KINDS.index(dtype)) if dtype in INTEGERS else (dtype, 0)
+    grid = (max(1, min(ceil_div(count * parts, 4 * THREADS), 4096)),)
+    fields = Wide(count * parts), kind, seed, float(scale), float(centre), tuple(map(Wide, more))
+    return KernelCall(Source.beside(__file__, "checks.cu", own), name, grid, fields)
 
 
 def fill(address: int, dtype: str, count: int, seed: int, scale: float, centre: float = 0) -> None:
     """Uniform random values within `scale` of `centre`; the same for the same seed."""
     launch_kernel(
-        over_range("fill", dtype, count, seed), out=address, epilogue=Epilogue(scale, centre)
+        over_range("fill", dtype, count, seed=seed, scale=scale, centre=centre), out=address
     )
 
 
@@ -71,36 +87,51 @@ class Scratch:
         p, roles = problem, OPERANDS[problem.pass_]
 
         def tensor(count: int, dtype: str) -> Guarded:
-            return Guarded(count * DTYPES[dtype].itemsize, "scratch tensors", dtype)
+            return Guarded(count * itemsize_of(dtype), "scratch tensors", dtype)
 
         self.a, self.b, self.out = (tensor(p.elements(role), p.dtype_of(role)) for role in roles)
-        self.bias = tensor(p.shape(p.written)[1], p.bias_dtype)
-        self.residual = tensor(p.elements(p.written), p.dtype) if p.residual else self.out
+        self.operands: dict[Operand, Guarded] = {}
+        for ops, role in ((p.fusion.load, roles[0]), (p.fusion.store, p.written)):
+            counts = {"tensor": 1, "channel": p.shape(role)[1], "element": p.elements(role)}
+            for each in (each for op in ops for each in op.operands):
+                self.operands[each] = tensor(counts[each.per], each.dtype or p.dtype)
         self.holds: Data | None = None
         self._workspace: Guarded | None = None
-        for buffer in (self.a, self.b, self.bias):
+        for buffer in (self.a, self.b, *self.operands.values()):
             buffer.poison()
-        self.fill_addends()
+        self.fill_operands()
 
-    def fill_addends(self) -> None:
-        p = self.problem
-        added = [self.bias] * p.bias + [self.out] * p.accumulates + [self.residual] * p.residual
-        for seed, buffer in enumerate(added, 2):
-            self.fill_addend(buffer, seed)
+    def fill_operands(self) -> None:
+        for seed, (operand, buffer) in enumerate(self.operands.items(), 6):
+            if operand.per == "tensor":
+                self.fill(buffer, seed, 0, SCALAR)
+            else:
+                self.fill_addend(buffer, seed)
+        if Accumulate in self.problem.fusion:
+            self.fill_addend(self.out, 2)
+
+    def addresses(self, in_place: bool = False) -> dict[str, int]:
+        """Of the operands. With `in_place`, the residual is `out` itself."""
+        found = {operand.name: buffer.address for operand, buffer in self.operands.items()}
+        return found | {"residual": self.out.address} if in_place else found
 
     def fill(self, buffer: Guarded, seed: int, scale: float, centre: float = 0) -> None:
-        count = buffer.size // DTYPES[buffer.dtype].itemsize
+        count = buffer.size // itemsize_of(buffer.dtype)
         fill(buffer.address, buffer.dtype, count, seed, scale, centre)
 
     def fill_addend(self, buffer: Guarded, seed: int) -> None:
         """Before an activation it is positive, so that a sum or its negation gets through."""
-        self.fill(buffer, seed, *((0.5, 0.5) if self.problem.activation else (1, 0)))
+        self.fill(buffer, seed, *((0.5, 0.5) if Activation in self.problem.fusion else (1, 0)))
 
     def load(self, data: Data) -> None:
         if data == self.holds:
             return
         for seed, buffer in enumerate((self.a, self.b)):
-            if data in ("random", "negated"):
+            if buffer.dtype in INTEGERS:
+                self.fill(buffer, seed, LARGEST_INTEGER / 2, LARGEST_INTEGER / 2)
+            elif self.out.dtype in INTEGERS:  # a negative sum would wrap around
+                self.fill(buffer, seed, input_scale(self.problem), input_scale(self.problem))
+            elif data in ("random", "negated"):
                 sign = -1 if data == "negated" and seed else 1
                 self.fill(buffer, seed, sign * input_scale(self.problem))
             elif data == "same-sign":
@@ -121,9 +152,9 @@ class Scratch:
         kept = int(p.written != "y")
         stride, extent = p.strides(role)[kept], p.shape(role)[kept]
         terms = p.elements(role) // extent // (p.groups if p.written == "x" else 1)
-        signs = Wide(stride), Wide(extent), Wide(terms * signed)
-        call = over_range("fill_exactly", p.dtype, buffer.size // p.itemsize, seed, most, *signs)
-        launch_kernel(call, out=buffer.address, epilogue=Epilogue(unit))
+        count, more = buffer.size // p.itemsize, (most, stride, extent, terms if signed else 0)
+        call = over_range("fill_exactly", p.dtype, count, *more, seed=seed, scale=unit)
+        launch_kernel(call, out=buffer.address)
 
     def workspace(self, size: int) -> Guarded:
         if self._workspace is None or self._workspace.size < size:
@@ -140,17 +171,15 @@ class Scratch:
     def work(
         self, executable: Executable, data: Data = "random", *, in_place: bool = False
     ) -> Callable[[], None]:
-        """What runs `executable` on these tensors, until the workspace next grows.
-
-        With `in_place`, the residual is `out` itself.
-        """
+        """What runs `executable` on these tensors, until the workspace next grows."""
         self.load(data)
         workspace = self.workspace(executable.program.workspace)
-        a, b, out, bias = (each.address for each in (self.a, self.b, self.out, self.bias))
-        at = a, b, out, bias, workspace.address, out if in_place else self.residual.address, 0, 0
+        buffers = {"a": self.a, "b": self.b, "out": self.out, "workspace": workspace}
+        found = self.addresses(in_place) | {name: each.address for name, each in buffers.items()}
+        at = tuple(found.get(name, 0) for name in executable.program.operands)
         return functools.partial(executable.launch, streams.current(), at)
 
     def close(self) -> None:
         streams.synchronize()
-        del self.a, self.b, self.out, self.residual
+        del self.a, self.b, self.out, self.operands
         self._drop_workspace()

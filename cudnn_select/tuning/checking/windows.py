@@ -8,12 +8,13 @@ from math import prod
 
 import numpy as np
 
+from ...fusion import Values
 from ...policy import Policy
 from ...problem import OPERANDS, Problem
 from ...program.executable import Executable
 from ...program.steps import REPAIRED, Flaw
 from ...runtime import streams
-from .reference import Readings, Sample, Values
+from .reference import Readings, Sample
 from .scratch import Scratch, input_scale
 
 _MOST_AT_ONCE, _MOST_ROUNDS, _ENOUGH = 16, 8, 32  # outputs, runs, and outputs in all
@@ -34,7 +35,7 @@ def _rounds(p: Problem, sampled: int) -> Iterator[range]:
 
 
 class Windows:
-    """Runs an executable without our own activation, on NaN, Inf, or noise around some windows."""
+    """Runs an executable's linear part on NaN, Inf, or noise around some windows."""
 
     def __init__(self, scratch: Scratch, sample: Sample, executable: Executable) -> None:
         self._scratch, self._sample, self._readings = scratch, sample, Readings()
@@ -45,8 +46,9 @@ class Windows:
     def flaw(self, policy: Policy, fused: bool) -> Flaw | None:
         """With an activation that is `fused`, -Inf has no need to come through."""
         scratch = self._scratch
-        for buffer in (scratch.bias, scratch.residual):
-            streams.set_bytes(buffer.address, 0, buffer.size)
+        for operand, buffer in scratch.operands.items():
+            if operand.per != "tensor":
+                streams.set_bytes(buffer.address, 0, buffer.size)
         try:
             noisy = [] if policy.takes_transforms else [self._amid_noise(self._rounds[0])]
             # A repair mends whatever spreads, so one look at that is enough.
@@ -58,11 +60,11 @@ class Windows:
                 kept += [self._from(value, which) for which in places]
         finally:
             scratch.holds = None
-            scratch.fill_addends()
+            scratch.fill_operands()
         self._readings.fetch()
         if any(np.isfinite(actual[~np.isfinite(due)]).any() for actual, due in kept):
             return Flaw("it loses a NaN or an Inf, and strict_nan is True")
-        if any(values.any() for values in noisy):
+        if any(actual[due == 0].any() for actual, due in noisy):
             return Flaw("zeros do not give zero, as in a transform, and allow_transforms is False")
         spreads = any(each.any() for each in fenced)
         # Whether a complex Inf becomes NaN depends on the order of its four products.
@@ -86,13 +88,14 @@ class Windows:
         self._scratch.b.poison()
         return self._run_with_clear(which)
 
-    def _amid_noise(self, which: range) -> Values:
+    def _amid_noise(self, which: range) -> tuple[Values, Values]:
         """Only the first input is zero in the windows, since zero weights would hide any noise."""
         scratch, scale = self._scratch, input_scale(self._problem)
         scratch.fill(scratch.a, 0, 16 * scale)
         self._sample.clear_windows(scratch.a.address, scratch.b.address, which)
         scratch.fill(scratch.b, 1, scale)
-        return self._run(which)
+        due = self._sample.expected(self._readings, scratch.a.address, scratch.b.address)
+        return self._run(which), due[which.start : which.stop]  # a border's fill counts
 
     def _from(self, value: float, which: range | None = None) -> tuple[Values, Values]:
         """The sampled outputs and their direct sums, with `value` in some windows or in all."""

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import contextvars
 from collections.abc import Iterable
 
-from ...candidates.candidate import Builder, Candidate, innermost
+from ...candidates.builder import Builder
 from ...candidates.cudnn.classic import as_classic_sees, describe, from_results
-from ...candidates.direct.stencil import Stencil
+from ...candidates.kind import Candidate, Trait, innermost
 from ...candidates.lowering import lower
 from ...errors import CudnnError, OutOfMemoryError, UnsupportedError, require
+from ...fusion import Unrounded
 from ...problem import OPERANDS, ROLES, Problem
-from ...program.epilogue import Epilogue
 from ...program.executable import Executable
 from ...program.kernels import Source, text_of
 from ...program.steps import TRANSFORMS, Flaw
@@ -29,38 +28,32 @@ from .timer import Burst, Timing
 
 _SMALL_WORKSPACE, _MODEST_WORKSPACE = 2**25, 2**28
 
-#: Set within a model, whose activations leave less room than a layer on its own has.
-FRUGAL = contextvars.ContextVar("frugal", default=False)
-
 
 class GpuBench:
     """Making one raises OutOfMemoryError if there is no room for a search."""
 
     def __init__(self, gate: Gate, builder: Builder, effort: Effort) -> None:
         self.gate, self.builder, self.scratch = gate, builder, gate.scratch
-        self.problem = self.scratch.problem
+        self.problem, self._is_frugal = self.scratch.problem, effort.frugal
         self._bounds = Bounds(self.problem, builder, max(effort.seconds, 0.1) / 100)
 
     def clock(self) -> float:
         return once.clock()
 
     def prepare(self, candidate: Candidate) -> Executable:
-        p = self.problem
-        return Executable(
-            lower(candidate, p, Epilogue.trial(p), self.builder), self.scratch.context
-        )
+        return Executable(lower(candidate, self.problem, self.builder), self.scratch.context)
 
     def hopeless(self, candidate: Candidate, executable: Executable, best: float) -> str | None:
         """Why it cannot beat the `best` time, where that is plain without running it."""
         p, hardware, program = self.problem, self.builder.hardware, executable.program
         shortcuts = {"TENSOR_CORE", *TRANSFORMS} & set(program.notes)
-        if not shortcuts and (not p.number.double or isinstance(candidate.solver, Stencil)):
+        if not (shortcuts or (p.number.double and Trait.LIBRARY in candidate.solver.traits)):
             work = max(p.flops, innermost(candidate.rewrites, p).flops)
             if work / hardware.rate(p.number.sums, False) > 2 * best:
                 return "without tensor cores it cannot come near the best"
         if program.workspace > max(_MODEST_WORKSPACE, 4 * best * hardware.bandwidth):
             return f"filling its {format_size(program.workspace)} would take longer than the best"
-        if FRUGAL.get() and program.workspace > max(_SMALL_WORKSPACE, 1.25 * p.traffic):
+        if self._is_frugal and program.workspace > max(_SMALL_WORKSPACE, 1.25 * p.traffic):
             return f"its {format_size(program.workspace)} would raise the model's peak memory"
         return None
 
@@ -68,7 +61,7 @@ class GpuBench:
         p, sources = self.problem, set[Source]()
         for candidate in candidates:
             with contextlib.suppress(CudnnError, UnsupportedError):
-                sources |= lower(candidate, p, Epilogue.trial(p), self.builder).sources
+                sources |= lower(candidate, p, self.builder).sources
         compile_together({text_of(each) for each in sources}, self.builder.hardware.capability)
 
     def bound(
@@ -96,7 +89,8 @@ class GpuBench:
 
 def find_algorithms(problem: Problem, builder: Builder) -> tuple[Trial, ...]:
     """FindEx on scratch tensors, with as much workspace as any algorithm asks for and can have."""
-    p, policy = as_classic_sees(problem.bare.replace(wide=False)), builder.policy
+    rounded = problem.bare.replace(fusion=problem.bare.fusion.without(Unrounded))
+    p, policy = as_classic_sees(rounded), builder.policy
     convolution = describe(p, builder)
     sizes = {row.workspace for row in convolution.get_algorithms(p.pass_) if row.ok}
     with contextlib.closing(Scratch(p)) as scratch:

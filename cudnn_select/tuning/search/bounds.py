@@ -12,13 +12,10 @@ import itertools
 import math
 from math import prod
 
-from ...candidates.candidate import Builder, Candidate, Chain, innermost
-from ...candidates.cudnn.engine import CudnnEngine
-from ...candidates.fft.solver import Fourier
-from ...candidates.fft.tiling import Tiling
+from ...candidates.builder import Builder
+from ...candidates.kind import Candidate, Solver, Trait, innermost
 from ...errors import CudnnError, UnsupportedError, require
 from ...problem import OPERANDS, Problem, ceil_div, round_up
-from ...program.epilogue import Epilogue
 from ...program.executable import Executable
 from ...program.steps import TRANSFORMS, Program
 from ...runtime import memory, streams
@@ -29,8 +26,7 @@ from . import timer
 # Multiply-adds a second that are taken for granted.
 _SERIAL_RATE = 4e6
 _PARALLEL_RATE = 1e10  # of engines that are matrix products or transforms
-_OWN_SHARE = 1 / 32  # of the peak, for our kernels, cuBLAS and compiled engines
-_FFT_MARGIN = 16  # over its estimate
+
 _KNOB_SPREAD = 128  # how much slower one setting of an engine may be than another
 _MANY_OUTPUTS = 2**18  # fill any GPU
 # A pause of the host or the GPU would rule a good engine out, so slices between these are retimed.
@@ -86,44 +82,29 @@ def slices(p: Problem) -> list[Problem]:
         if 6 * prod(axes.values()) <= last:
             found.append(_sliced(p, axes))
             last = prod(axes.values())
-    return found + [_sliced(p, axes)] * (prod(axes.values()) < last)
+    return [*found, _sliced(p, axes)] if prod(axes.values()) < last else found
 
 
 class Bounds:
     def __init__(self, problem: Problem, builder: Builder, longest_slice: float) -> None:
         self._problem, self._builder, self._longest = problem, builder, longest_slice
-        self._known: dict[
-            tuple[Chain, int, bool], float
-        ] = {}  # seconds, of some setting of an engine
+        self._known: dict[object, float] = {}  # seconds, of some setting of an engine
 
     def learn(self, candidate: Candidate, seconds: float) -> None:
-        if isinstance(solver := candidate.solver, CudnnEngine):
-            key = candidate.rewrites, solver.config.engine, solver.fused
-            self._known[key] = max(seconds, self._known.get(key, 0))
+        key = candidate.rewrites, candidate.solver.untuned
+        self._known[key] = max(seconds, self._known.get(key, 0))
 
     def of(self, candidate: Candidate, program: Program, enough: float, best: float) -> float:
         """Seconds that it will not exceed. Slices stop once that is `enough`, or it is beaten."""
         (chain, solver), builder, notes = candidate, self._builder, set(program.notes)
         p = innermost(chain, self._problem)
         whole = _work(p) * self._problem.n / p.n
-        if isinstance(solver, Fourier):  # its time goes with its memory, not with the taps
-            return (
-                _FFT_MARGIN
-                * self._problem.n
-                / p.n
-                * Tiling.of(p, solver.lengths).seconds(builder.hardware)
-            )
-        if not isinstance(solver, CudnnEngine) or "COMPILED" in notes:
-            tensor = "TENSOR_CORE" in notes or p.number.double
-            return (
-                whole / _OWN_SHARE / builder.hardware.rate(p.dtype if tensor else "float32", tensor)
-            )
+        if (bound := solver.bound(p, notes, builder)) is not None:
+            return bound * self._problem.n / p.n
         pace = 1 / (_PARALLEL_RATE if notes & {"TENSOR_CORE", *TRANSFORMS} else _SERIAL_RATE)
         pace = min(
             pace,
-            _KNOB_SPREAD
-            * self._known.get((chain, solver.config.engine, solver.fused), math.inf)
-            / whole,
+            _KNOB_SPREAD * self._known.get((chain, solver.untuned), math.inf) / whole,
         )
         left, ran = slices(p)[::-1], False
         while left and pace * whole > enough:
@@ -140,9 +121,9 @@ class Bounds:
                     break
         return pace * whole
 
-    def _seconds(self, solver: CudnnEngine, p: Problem) -> float:
-        p = p if solver.fused else p.bare
-        program = solver.lower(p, Epilogue.trial(p), self._builder)
+    def _seconds(self, solver: Solver, p: Problem) -> float:
+        p = p.core if Trait.FUSED in solver.traits else p.bare
+        program = solver.lower(p, self._builder).taking(p.fusion)
         require(not program.suspect, "it may misbehave")
         sizes = [*map(p.nbytes, OPERANDS[p.pass_]), 8 * max(p.c, p.k), program.workspace]
         starts = list(

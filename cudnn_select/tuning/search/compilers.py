@@ -17,11 +17,11 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ...candidates.candidate import Builder, Candidate, innermost
-from ...candidates.cudnn.engine import CudnnEngine
+from ...candidates.builder import Builder
+from ...candidates.cudnn.variations import plan_key
+from ...candidates.kind import Candidate
 from ...lowlevel import library_path
 from ...problem import Problem
-from ...program.epilogue import Epilogue
 from ...runtime import memory, once
 from ...runtime.context import current_context
 from ..store.format1 import problem_to_json
@@ -154,11 +154,8 @@ def compile_elsewhere(
     requests, keys = [], []
     where = {"library": str(library_path()), "device": current_context().device}
     for candidate in candidates:
-        chain, leaf = candidate
-        assert isinstance(leaf, CudnnEngine)
-        inner = innermost(chain, problem)
-        keys.append(leaf.plan_key(inner, Epilogue.trial(inner.bare), builder))
-        requests.append({"problem": problem_to_json(inner), "engine": leaf.name, **where})
+        keys.append(key := plan_key(candidate, problem, builder))
+        requests.append({"problem": problem_to_json(key.problem), "engine": key.engine, **where})
     room = len(_pool) + memory.free_and_total()[0] // (2 * _WORKER_MEMORY)
     workers = max(1, min(_MOST_WORKERS, len(os.sched_getaffinity(0)), room))
     if seconds > 0:

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from ...candidates.candidate import Candidate
-from ...candidates.registry import with_repair
+from ...candidates.kind import Candidate
+from ...candidates.repairing import with_repair
 from ...errors import CudnnError, OutOfMemoryError, UnsupportedError
 from ...program.executable import Executable
 from ...program.steps import Flaw

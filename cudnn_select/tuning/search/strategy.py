@@ -6,12 +6,11 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator
 
-from ...candidates.candidate import Builder, Candidate, Chain, chain_name
+from ...candidates.builder import Builder
 from ...candidates.cudnn import variations
-from ...candidates.cudnn.engine import compiles
-from ...candidates.direct.depthwise import Tile
-from ...candidates.direct.thin.sides import Thin
-from ...candidates.families import Family, families, in_cudnn_order, split_to_fit
+from ...candidates.cudnn.ranking import in_cudnn_order
+from ...candidates.families import Family, families, split_to_fit
+from ...candidates.kind import Candidate, Chain, Trait, chain_name
 from ...problem import Problem
 from ...text import format_time
 from ..choice import Trial
@@ -59,8 +58,7 @@ class Strategy:
                 search.skip(family.pattern, f"estimated at {format_time(family.estimate)} or more")
                 continue
             tried.append(family)
-            # Thin kernels do not always beat cuDNN, so a short search must see both.
-            later = [each for each in family.own if isinstance(each.solver, Thin)][1:]
+            later = [each for each in family.own if Trait.CLOSE in each.solver.traits][1:]
             self.attempt_each(each for each in family.own if each not in later)
             self.attempt_each(self._affordable(family), _FIRST_LOOK)
             self.attempt_each(later)
@@ -104,7 +102,7 @@ class Strategy:
         self.search.bench.compile_ahead(candidates)
 
     def precompiled(self, candidates: Iterable[Candidate]) -> Iterator[Candidate]:
-        return (each for each in candidates if not compiles(each, self.problem, self.builder))
+        return (each for each in candidates if not each.compiles(self.problem, self.builder))
 
     def _first_engine(self, family: Family) -> Iterator[Candidate]:
         """All of a family's engines have the same copies around them."""
@@ -114,21 +112,25 @@ class Strategy:
     def _affordable(self, family: Family) -> Iterator[Candidate]:
         """cuDNN's ranking. An engine that must compile for a second is tried only if it leads."""
         for candidate in family.engines:
-            if not compiles(candidate, self.problem, self.builder) or self._may_compile(candidate):
+            if not candidate.compiles(self.problem, self.builder) or self._may_compile(family):
                 yield candidate
             elif self.exhaustive:
                 self._to_compile.append(candidate)
             else:
                 self.search.skip(candidate.name, "compiling it is left to algo='exhaustive'")
 
-    def _may_compile(self, candidate: Candidate) -> bool:
-        trials = self.search.trials.values()
-        leads = not any(t.name.startswith("engine") and t.workspace is not None for t in trials)
-        # Its depthwise engines take seconds to compile, and our kernels have always beaten them.
-        timed = (self.search.candidates[trial.name] for trial in self.search.timed())
-        tiled = any(isinstance(each.solver, Tile) for each in timed)
-        small = math.prod(self.problem.kernel) <= _QUICK_TO_COMPILE
-        return leads and small and candidate.name.startswith("engine") and not tiled
+    def _may_compile(self, family: Family) -> bool:
+        if family.chain or family.fused or math.prod(self.problem.kernel) > _QUICK_TO_COMPILE:
+            return False
+        search = self.search
+        built = (
+            each
+            for name, each in search.candidates.items()
+            if search.trials[name].workspace is not None
+        )
+        leads = all(each in family.own for each in filter(family.holds, built))
+        timed = (search.candidates[trial.name].solver for trial in search.timed())
+        return leads and not any(Trait.DEPTHWISE in solver.traits for solver in timed)
 
     def _best_of(self, family: Family) -> float:
         timed, candidates = self.search.timed(), self.search.candidates
@@ -137,12 +139,12 @@ class Strategy:
 
     def _leaders(self, count: int) -> list[Candidate]:
         """The best configuration of each of the best few engines."""
-        leaders: dict[str, Candidate] = {}
+        leaders: dict[object, Candidate] = {}
         for trial in sorted(self.search.timed(), key=lambda trial: trial.cost):
             candidate = self.search.candidates[trial.name]
             near = trial.cost <= 1.25 * self.search.best
             if near and variations.knobs_of(candidate, self.problem, self.builder):
-                leaders.setdefault(trial.name.partition(":")[0], candidate)
+                leaders.setdefault((candidate.rewrites, candidate.solver.untuned), candidate)
         return list(leaders.values())[:count]
 
     def _turn_knobs(self, leader: Candidate) -> None:

@@ -11,8 +11,9 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from ...candidates.candidate import Builder, Candidate, Chain
+from ...candidates.builder import Builder
 from ...candidates.cudnn import variations
+from ...candidates.kind import Candidate, Chain
 from ...errors import warn_once
 from ...problem import Problem
 from ..choice import Trial

@@ -9,13 +9,13 @@ import select
 import sys
 from typing import Any
 
-from ...candidates.candidate import Builder
-from ...candidates.cudnn.engine import graph_of, parse
+from ...candidates.builder import Builder
+from ...candidates.cudnn.engine import CudnnEngine, FusedEngine, graph_of
 from ...errors import CudnnSelectError, InstallationError, NoDeviceError
 from ...lowlevel import Plan
 from ...policy import Policy
 from ...runtime.context import current_context
-from ...runtime.cuda import cupy
+from ...runtime.cuda import on_device
 from ..store.format1 import problem_from_json
 from .compilers import BROKEN
 
@@ -24,13 +24,13 @@ _IDLE_SECONDS = 20  # then it exits, which gives its GPU memory back
 
 def build(request: dict[str, Any]) -> str:
     ctypes.CDLL(request["library"])  # the parent's cuDNN, which need not be the first one found
-    cupy().cuda.Device(request["device"]).use()
+    on_device(request["device"]).use()
     context = current_context()
     if "problem" not in request:  # it was only asked to start
         return ""
     problem = problem_from_json(request["problem"])
     builder = Builder(context.handle, context.hardware, Policy())
-    leaf = parse(request["engine"])
+    leaf = FusedEngine.parse(request["engine"]) or CudnnEngine.parse(request["engine"])
     assert leaf
     return Plan(graph_of(problem, builder, fused=leaf.fused), leaf.config).to_json()
 

@@ -1,7 +1,7 @@
 """A stored ranking with its key, and its JSON form. docs/cache.md describes the format.
 
-Every field is listed by hand, since a digest must not change with the classes behind it. A field
-that is added later is written only where it is not at its default.
+The stored fields are listed apart, since a digest must not change with the classes behind it. A
+field that is added later is written only where it is not at its default.
 """
 
 from __future__ import annotations
@@ -9,18 +9,20 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-import sys
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Any
+from typing import Annotated, Any, TypeVar
 
-from ...activations import FUNCTIONS
+import msgspec
+
+from ...activations import FUNCTIONS, argument
 from ...candidates import registry
-from ...candidates.candidate import PlanKey
+from ...candidates.builder import PlanKey
 from ...dtypes import DTYPES
+from ...fusion import PLAIN, Accumulate, Bias, Blended, Factor, Fusion, Residual, Scale, Unrounded
 from ...lowlevel.library import cudnn, version
 from ...policy import Policy
-from ...problem import PASSES, Problem
+from ...problem import Padding, Pass, Problem
 from ...runtime.hardware import Hardware
 from ..choice import Trial
 from ..ranking import Effort, Ranking
@@ -55,8 +57,8 @@ class Key:
             f"{name}={os.environ[name]}" for name in _VARIABLES if name in os.environ
         )
         cuda = cudnn().cudnnGetCudartVersion() // 1000
-        if problem.variable or problem.cropped:  # these cost every candidate about the same
-            problem = problem.replace(variable=False, cropped=False)
+        # A factor and cropping cost every candidate about the same.
+        problem = problem.replace(fusion=problem.fusion.typical.without(Factor), cropped=False)
         machine = hardware.name, hardware.processors, version(), int(cuda), settings
         transforms = strict_nan and policy.allow_transforms
         return cls(problem, allow_tf32, strict_nan, *machine, transforms)
@@ -73,15 +75,15 @@ class Key:
         return [*keys, replace(self, strict_nan=False, allow_transforms=False)]
 
     def to_json(self) -> dict[str, Any]:
-        added = {"allow_transforms": True} if self.allow_transforms else {}
-        return _to_json(self, _KEY) | added | {"problem": problem_to_json(self.problem)}
+        stated = {name: getattr(self, name) for name in _Key.__struct_fields__}
+        stated["problem"] = problem_to_json(self.problem)
+        return _to_json(_Key(**stated))
 
     @classmethod
     def from_json(cls, data: Any) -> Key:
-        is_later = isinstance(data, dict) and "allow_transforms" in data
-        types = _KEY | {"allow_transforms": bool} if is_later else _KEY
-        fields = _record(data, "key", types, strict=True)
-        return cls(problem_from_json(fields.pop("problem")), **fields)
+        stated = msgspec.structs.asdict(_whole(data, _Key))
+        stated["problem"] = problem_from_json(stated["problem"])
+        return cls(**stated)
 
     @cached_property
     def digest(self) -> str:
@@ -95,37 +97,26 @@ class Entry:
 
     def to_json(self) -> dict[str, Any]:
         ranking = self.ranking
-        return {
-            "format": FORMAT,
-            "key": self.key.to_json(),
-            "effort": _to_json(ranking.effort, _EFFORT),
-            **(
-                {}
-                if ranking.known == _first_kinds(ranking.trials)
-                else {"known": sorted(ranking.known)}
-            ),
-            **({"brief": True} if ranking.brief else {}),
-            "ranking": [_to_json(trial, _TRIAL) for trial in ranking.trials],
-        }
+        known = None if ranking.known == _first_kinds(ranking.trials) else sorted(ranking.known)
+        data = _to_json(
+            _Entry(FORMAT, self.key.to_json(), ranking.effort, ranking.trials, known, ranking.brief)
+        )
+        if not ranking.effort.frugal:
+            data["effort"].pop("frugal", None)
+        return data
 
     @classmethod
     def from_json(cls, data: Any) -> Entry:
         """Raises ValueError, naming the field, unless `data` is a whole and sound entry."""
         check_format(data)
-        entry = _record(data, "the entry", _ENTRY)
-        key = Key.from_json(entry["key"])
-        effort = Effort(**_record(entry["effort"], "effort", _EFFORT))
-        trials = tuple(map(_trial, entry["ranking"]))
-        timed = [trial.name for trial in trials if not trial.dropped]
-        if not timed:
-            raise ValueError("the ranking has no timed candidate")
-        if not any(map(registry.known, timed)):  # names of later releases are kept, and skipped
-            registry.parse(timed[0])
-        added = _record(
-            {"known": [], "brief": False} | data, "the entry", {"known": list, "brief": bool}
-        )
-        known = frozenset(map(str, added["known"])) if "known" in data else _first_kinds(trials)
-        return cls(key, Ranking(trials, effort, known, added["brief"]))
+        entry = msgspec.convert(data, _Entry)
+        key, timed = Key.from_json(entry.key), [each for each in entry.ranking if not each.dropped]
+        if not timed or any(None in (trial.workspace, trial.time) for trial in timed):
+            raise ValueError("the ranking needs a timed candidate, and a reason for any other")
+        if not any(registry.known(trial.name) for trial in timed):  # later names are skipped
+            registry.parse(timed[0].name)
+        known = _first_kinds(entry.ranking) if entry.known is None else frozenset(entry.known)
+        return cls(key, Ranking(entry.ranking, entry.effort, known, entry.brief))
 
 
 def _first_kinds(trials: tuple[Trial, ...]) -> frozenset[str]:
@@ -142,115 +133,112 @@ def check_format(data: Any) -> None:
         raise ValueError("it has no format number")
 
 
-_NONE = type(None)
-_SECONDS = (float, int, _NONE)
-_Types = dict[str, Any]
-_ENTRY: _Types = {"format": int, "key": dict, "effort": dict, "ranking": list}
-_KEY: _Types = {
-    "problem": dict,
-    "allow_tf32": bool,
-    "strict_nan": bool,
-    "gpu": str,
-    "processors": int,
-    "cudnn": int,
-    "cuda": int,
-    "environment": str,
-}
-_EFFORT: _Types = {
-    "seconds": (float, int),
-    "workspace_limit": (int, _NONE),
-    "exhaustive": bool,
-    "finished": bool,
-}
-_TRIAL: _Types = {
-    "name": str,
-    "workspace": (int, _NONE),
-    "time": _SECONDS,
-    "host_time": _SECONDS,
-    "dropped": (str, _NONE),
-    "checked": bool,
-    "notes": list,
-}
-# In the order that the keys of compiled plans have them.
-_PROBLEM: _Types = (
-    {"pass": str, "n": int, "c": int, "k": int}
-    | dict.fromkeys(("size", "kernel", "stride", "padding", "dilation"), list)
-    | {"groups": int, "dtype": str}
-    | dict.fromkeys(("channels_last", "mirrored", "bias", "scaled", "accumulates"), bool)
-    | {"alignment": int}
-)
-_AXES = ("size", "kernel", "stride", "dilation")
-#: Fields of a problem that format 1 did not start with, and their defaults.
-_ADDED = dict.fromkeys(("wide", "residual", "wide_bias", "variable", "conjugated"), False) | {
-    "activation": ""
-}
+S = TypeVar("S", bound=msgspec.Struct)
+_Count = Annotated[int, msgspec.Meta(gt=0, le=2**63 - 1)]
+_Axes = Annotated[tuple[_Count, ...], msgspec.Meta(min_length=1, max_length=3)]
 
 
-def _to_json(record: Any, types: _Types) -> dict[str, Any]:
-    return {name: getattr(record, "pass_" if name == "pass" else name) for name in types}
+class _Entry(msgspec.Struct, omit_defaults=True):
+    format: int
+    key: dict[str, Any]
+    effort: Effort
+    ranking: tuple[Trial, ...]
+    known: list[str] | None = None
+    brief: bool = False
 
 
-def _record(data: Any, what: str, types: _Types, *, strict: bool = False) -> dict[str, Any]:
-    """The known fields. Others are skipped, unless they may change what the record is about."""
-    if not isinstance(data, dict):
-        raise ValueError(f"{what} is not an object")
-    if missing := types.keys() - data.keys():
-        raise ValueError(f"{what} lacks the field {min(missing)!r}")
-    if strict and (unknown := data.keys() - types.keys()):
-        raise LaterReleaseError(f"{what} has an unknown field, {min(unknown)!r}")
-    for name, allowed in types.items():
-        value = data[name]
-        if type(value) not in (allowed if isinstance(allowed, tuple) else (allowed,)):
-            raise ValueError(f"{name!r} of {what} has the wrong type")
-        if type(value) in (int, float) and not 0 <= value <= sys.float_info.max:
-            raise ValueError(f"{name!r} of {what} is negative or too large")
-    return {name: data[name] for name in types}
+class _Key(msgspec.Struct, omit_defaults=True):
+    problem: dict[str, Any]
+    allow_tf32: bool
+    strict_nan: bool
+    gpu: str
+    processors: int
+    cudnn: int
+    cuda: int
+    environment: str
+    allow_transforms: bool = False
 
 
-def _trial(data: Any) -> Trial:
-    fields = _record(data, "a candidate", _TRIAL)
-    fields["notes"] = tuple(map(str, fields["notes"]))
-    trial = Trial(**fields)
-    if not trial.dropped and (trial.workspace is None or trial.time is None):
-        raise ValueError(f"{trial.name} has neither a time and workspace nor a reason")
-    return trial
+class _Problem(msgspec.Struct, omit_defaults=True, rename={"pass_": "pass"}):
+    pass_: Pass
+    n: _Count
+    c: _Count
+    k: _Count
+    size: _Axes
+    kernel: _Axes
+    stride: _Axes
+    padding: Padding
+    dilation: _Axes
+    groups: _Count
+    dtype: str
+    channels_last: bool
+    mirrored: bool
+    bias: bool
+    scaled: bool
+    accumulates: bool
+    alignment: _Count
+    wide: bool = False
+    residual: bool = False
+    wide_bias: bool = False
+    conjugated: bool = False
+    activation: str = ""
+    ops: list[list[list[Any]]] | None = None  # those that no flag stands for
 
 
-def problem_to_json(problem: Problem) -> dict[str, Any]:
-    added = _to_json(problem, _ADDED)
-    return _to_json(problem, _PROBLEM) | {k: v for k, v in added.items() if v != _ADDED[k]}
+_SHARED = set(_Problem.__struct_fields__) & {field.name for field in fields(Problem)}
+
+
+def _to_json(record: msgspec.Struct) -> dict[str, Any]:
+    return dict(msgspec.to_builtins(record))
+
+
+def _whole(data: Any, kind: type[S]) -> S:
+    """For a record in which an unknown field may change what it is about."""
+    record = msgspec.convert(data, kind)
+    if unknown := data.keys() - set(kind.__struct_encode_fields__):
+        raise LaterReleaseError(f"the key has an unknown field, {min(unknown)!r}")
+    return record
+
+
+def problem_to_json(p: Problem) -> dict[str, Any]:
+    fusion, others = p.fusion, p.fusion.without(Blended, Unrounded)
+    stated = _Problem(
+        **{name: getattr(p, name) for name in _SHARED},
+        bias=Bias in fusion,
+        scaled=Scale in fusion,
+        accumulates=Accumulate in fusion,
+        wide=Unrounded in fusion,
+        residual=Residual in fusion,
+        wide_bias=p.bias_dtype != p.dtype,
+        activation=fusion.activation.name,
+        ops=None if others == PLAIN else others.to_data(),
+    )
+    return _to_json(stated)
 
 
 def problem_from_json(data: dict[str, Any]) -> Problem:
-    added = {name: type(default) for name, default in _ADDED.items() if name in data}
-    fields = _record(data, "the problem", _PROBLEM | added, strict=True)
-    pairs, rank = fields["padding"], len(fields["size"])
-    if fields["dtype"] not in DTYPES:
-        raise LaterReleaseError(f"the problem has an unknown dtype, {fields['dtype']!r}")
-    if fields.get("activation", "") not in FUNCTIONS:
-        raise LaterReleaseError(f"the problem has an unknown activation, {fields['activation']!r}")
-    sound = fields["pass"] in PASSES and 1 <= rank <= 3
-    sound &= (
-        all(len(fields[name]) == rank for name in (*_AXES, "padding"))
-        and min(fields[name] for name in ("n", "c", "k", "groups")) > 0
-    )
-    sound &= all(type(size) is int and size > 0 for name in _AXES for size in fields[name])
-    sound &= all(type(pair) is list and list(map(type, pair)) == [int, int] for pair in pairs)
-    if not sound:
+    p = _whole(data, _Problem)
+    if len({len(axes) for axes in (p.size, p.kernel, p.stride, p.padding, p.dilation)}) > 1:
         raise ValueError("the problem is not a convolution")
-    fields |= {name: tuple(fields[name]) for name in _AXES}
-    fields["padding"] = tuple(map(tuple, pairs))
-    return Problem(fields.pop("pass"), **fields)
-
-
-def plan_names(key: PlanKey) -> list[str]:
-    """What a compiled plan is stored under; then how earlier releases wrote unused scalars."""
-    fields = (f"{k}={v!r}" for k, v in problem_to_json(key.problem).items())
-    problem = f"Problem({', '.join(fields).replace('pass=', 'pass_=')})"
-    head = f"({key.gpu!r}, {key.cudnn}, {problem}, {key.engine!r}"
-    alpha, beta = float(key.alpha), float(key.beta)
-    scalars = (
-        (alpha, beta),
-        (alpha if key.problem.scaled else 1, beta if key.problem.accumulates else 0),
+    if p.dtype not in DTYPES or p.activation not in FUNCTIONS:
+        raise LaterReleaseError("the problem has an unknown dtype or activation")
+    try:
+        others = Fusion.from_data(p.ops or ())
+        hash(others)
+    except (KeyError, TypeError):
+        raise LaterReleaseError("the problem has an unknown op") from None
+    flags = {name: getattr(p, name) for name in ("bias", "residual", "wide_bias", "wide")}
+    activation = argument(p.activation, 0.0)
+    blended = Fusion.of(
+        0.0 if p.scaled else 1.0, float(p.accumulates), activation=activation, **flags
     )
-    return [f"{head}, {alpha!r}, {beta!r})" for alpha, beta in scalars]
+    fusion = others.having(*blended.typical.store)
+    return Problem(**{name: getattr(p, name) for name in _SHARED}, fusion=fusion)
+
+
+def plan_name(key: PlanKey) -> str:
+    """What a compiled plan is stored under."""
+    fusion = key.problem.fusion
+    return json.dumps(
+        [key.gpu, key.cudnn, problem_to_json(key.problem), key.engine, fusion.alpha, fusion.beta]
+    )

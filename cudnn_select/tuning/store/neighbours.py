@@ -7,20 +7,23 @@ from __future__ import annotations
 
 import contextlib
 import heapq
-import itertools
 import json
 import math
 import os
 import threading
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 from ...problem import Problem
 from .format1 import Key
 
 _INDEX = "layers.index"
 _PADDING_WEIGHT = 0.01  # "same" padding changes with the size, so it only breaks ties
-_Point = tuple[float, ...]
+K = TypeVar("K")
+#: Where a size lies among the others of its layer.
+Point = tuple[float, ...]
 
 
 def layer_of(key: Key) -> str:
@@ -28,9 +31,14 @@ def layer_of(key: Key) -> str:
     return replace(key, problem=key.problem.sizeless).digest
 
 
-def _point(p: Problem) -> _Point:
+def point_of(p: Problem) -> Point:
     pads = (_PADDING_WEIGHT * side for pair in p.padding for side in pair)
     return *(round(math.log2(max(1, size)), 3) for size in (p.n, *p.size)), *pads
+
+
+def nearest(here: Point, points: Mapping[K, Point], count: int) -> list[K]:
+    alike = (label for label, point in points.items() if len(point) == len(here))
+    return heapq.nsmallest(count, alike, key=lambda label: math.dist(points[label], here))
 
 
 def _line(folder: Path) -> str:
@@ -43,7 +51,7 @@ def _line(folder: Path) -> str:
         _, _, text = file.read(4096).partition('"key": ')  # without parsing the long ranking
     key = Key.from_json(json.JSONDecoder().raw_decode(text)[0])
     place = (
-        "" if "brief" in first else f" {layer_of(key)} {' '.join(map(str, _point(key.problem)))}"
+        "" if "brief" in first else f" {layer_of(key)} {' '.join(map(str, point_of(key.problem)))}"
     )
     return folder.name + place
 
@@ -54,17 +62,17 @@ class Neighbours:
     def __init__(self, parent: Path | None) -> None:
         self._parent, self._lock = parent, threading.Lock()
         self._unparsed: dict[str, list[str]] = {}  # lines of the index, by layer
-        self._points: dict[str, dict[str, _Point]] = {}  # by layer, then by digest
+        self._points: dict[str, dict[str, Point]] = {}  # by layer, then by digest
         self._indexed: set[str] = set()
         self._seen_at: tuple[int, int] | None = None
 
     def add(self, key: Key) -> None:
         with self._lock:
-            self._points.setdefault(layer_of(key), {})[key.digest] = _point(key.problem)
+            self._points.setdefault(layer_of(key), {})[key.digest] = point_of(key.problem)
 
     def nearest(self, key: Key, count: int) -> list[str]:
         """The digests of the closest few."""
-        layer, here = layer_of(key), _point(key.problem)
+        layer, here = layer_of(key), point_of(key.problem)
         with self._lock:
             with contextlib.suppress(OSError):
                 self._catch_up()
@@ -73,12 +81,8 @@ class Neighbours:
             points = self._points.setdefault(layer, {})
             for line in self._unparsed.pop(layer, ()):
                 with contextlib.suppress(ValueError):
-                    if len(point := tuple(map(float, line[66:].split()))) == len(here):
-                        points[line[:32]] = point
-            distances = map(math.dist, points.values(), itertools.repeat(here))
-            return [
-                digest for _, digest in heapq.nsmallest(count, zip(distances, points, strict=True))
-            ]
+                    points[line[:32]] = tuple(map(float, line[66:].split()))
+            return nearest(here, points, count)
 
     def _catch_up(self) -> None:
         if self._parent is None:

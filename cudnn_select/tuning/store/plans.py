@@ -8,10 +8,10 @@ import os
 import stat
 from pathlib import Path
 
-from ...bounded import Bounded
-from ...candidates.candidate import PlanKey
+from ...candidates.builder import PlanKey
 from ...runtime.files import write_whole
-from .format1 import plan_names
+from ...table import Table
+from .format1 import plan_name
 
 #: In the folder; each takes about 40 KB.
 MOST_PLANS = 2048
@@ -36,10 +36,10 @@ class Plans:
 
     def __init__(self, parent: Path | None) -> None:
         self.folder = parent / f"compiled-{os.getuid()}" if parent else None
-        self._recent: Bounded[PlanKey, str] = Bounded(64)
+        self._recent: Table[PlanKey, str] = Table(64)
 
     def load(self, key: PlanKey) -> str | None:
-        return self._recent.get(key) or next(filter(None, map(self._read, plan_names(key))), None)
+        return self._recent.get(key) or self._read(plan_name(key))
 
     def _read(self, name: str) -> str | None:
         if self.folder is not None:
@@ -55,7 +55,7 @@ class Plans:
     def save(self, key: PlanKey, plan: str) -> None:
         self._recent.put(key, plan)
         if self.folder is not None:
-            name = plan_names(key)[0]
+            name = plan_name(key)
             with contextlib.suppress(OSError):
                 self.folder.mkdir(0o700, parents=True, exist_ok=True)
                 if _private(self.folder.lstat()):

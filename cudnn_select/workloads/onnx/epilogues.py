@@ -6,7 +6,7 @@ import math
 from collections import defaultdict
 from typing import Any
 
-from ...activations import LEAKY, Activation
+from ...activations import LEAKY, ActivationArgument
 from .shapes import Tensors
 
 _PLAIN = {"Relu": "relu", "Tanh": "tanh", "Sigmoid": "sigmoid"}
@@ -28,7 +28,7 @@ def unfuse(graph: Any, onnx: Any) -> None:
         nodes.append(make("Conv", node.input[:3], [result], node.name, **options))
         if added := "".join(node.input[3:4]):
             nodes.append(make("Add", [result, added], [result := f"{result} and added"]))
-        bounds = [f"{result}, bound {i}" for i in range(len(numbers))] * (kind == "Clip")
+        bounds = [f"{result}, bound {i}" for i in range(len(numbers)) if kind == "Clip"]
         nodes += [
             make("Constant", [], [name], value_float=numbers[i]) for i, name in enumerate(bounds)
         ]
@@ -54,7 +54,7 @@ class Epilogues:
         value = self._constants.get(name)
         return float(value.item()) if value is not None and value.size == 1 else None
 
-    def of(self, convolution: Any) -> tuple[bool, Activation]:
+    def of(self, convolution: Any) -> tuple[bool, ActivationArgument]:
         """Of two convolutions that meet in one sum, only the first has it."""
         name = convolution.output[0]
         match self._after(name):
@@ -65,7 +65,7 @@ class Epilogues:
                     return True, self._activation(node.output[0])
         return False, self._activation(name)
 
-    def _activation(self, name: str) -> Activation:
+    def _activation(self, name: str) -> ActivationArgument:
         users = self._after(name)
         if len(users) == 1 and (found := self._single(users[0])):
             return found
@@ -93,7 +93,7 @@ class Epilogues:
                     return "gelu"
         return None
 
-    def _single(self, node: Any) -> Activation:
+    def _single(self, node: Any) -> ActivationArgument:
         options = {each.name: each for each in node.attribute}
         if node.op_type == "LeakyRelu":
             slope = float(f"{options['alpha'].f:.7g}") if "alpha" in options else 0.01

@@ -8,11 +8,10 @@ from math import prod
 
 from ....errors import require
 from ....problem import Problem, ceil_div, in_3d
-from ....program.epilogue import Epilogue
 from ....program.kernels import KernelCall, widest_vector
-from ....program.steps import Kernel, Program
-from ...candidate import Builder, Chain
-from .sides import NOTES, Sides, Thin, fitting, numbers, require_room, resident
+from ...builder import Builder
+from ...kind import Chain
+from .sides import Sides, Thin, fitting, require_room, resident
 
 _IN_FLIGHT = 32  # words of the broad tensor, for a thread
 
@@ -33,9 +32,7 @@ class Contract(Thin):
     warps: int
     blocks: int
 
-    @property
-    def name(self) -> str:
-        return f"contract{self.pixels}w{self.warps}b{self.blocks}"
+    kind, template, example = "contract", "contract{pixels}w{warps}b{blocks}", "contract32w4b4"
 
     def at_once(self, sides: Sides) -> int:
         most = max(1, 2 * _IN_FLIGHT // self.pixels)
@@ -50,7 +47,7 @@ class Contract(Thin):
         weights = 512 * prod(p.kernel[:-1]) * _chunks(sides) * across
         return registers, weights + 32 * self.warps * across * (self.pixels + 4)
 
-    def kernel(self, p: Problem, epilogue: Epilogue, builder: Builder) -> KernelCall:
+    def kernel(self, p: Problem, builder: Builder) -> KernelCall:
         sides = _sides(p)
         require(p.written != "w", "it is not for the filter gradient")
         require(not (reason := sides.refusal(builder)), reason or "")
@@ -74,24 +71,16 @@ class Contract(Thin):
         macros = {"PIXELS": self.pixels, "THREADS": 32 * self.warps, "RESIDENT": self.blocks}
         macros |= {"AT_ONCE": self.at_once(sides), "VECTOR": vector}
         grid = (min(most, ceil_div(p.n * prod(counts), self.warps)),)
-        return sides.call("contract", macros, counts, grid, shared, builder, epilogue, rows)
+        return sides.call("contract", macros, counts, grid, shared, builder, rows)
 
-    def lower(self, p: Problem, epilogue: Epilogue, builder: Builder) -> Program:
-        return Program((Kernel(self.kernel(p, epilogue, builder), epilogue=epilogue),), notes=NOTES)
+    @classmethod
+    def propose(cls, p: Problem, rewrites: Chain, builder: Builder) -> Iterator[Contract]:
+        sides = _sides(p)
+        if p.written != "w" and sides.broad >= 8 and sides.worth_trying(rewrites, builder):
+            sizes = (32, 4), (32, 8), (16, 8), (48, 4)
+            yield from fitting((shaped(sides, *each, builder) for each in sizes), p, builder)
 
 
 def shaped(sides: Sides, pixels: int, warps: int, builder: Builder) -> Contract:
     shape = Contract(pixels, warps, 1)
     return replace(shape, blocks=resident(warps, *shape.needs(sides), builder))
-
-
-def propose(p: Problem, rewrites: Chain, builder: Builder) -> Iterator[Contract]:
-    sides = _sides(p)
-    if p.written != "w" and sides.broad >= 8 and sides.worth_trying(rewrites, builder):
-        sizes = (32, 4), (32, 8), (16, 8), (48, 4)
-        yield from fitting((shaped(sides, *each, builder) for each in sizes), p, builder)
-
-
-def parse(name: str) -> Contract | None:
-    found = numbers(name, "contract32w4b4")
-    return Contract(*found) if found else None

@@ -8,12 +8,11 @@ from dataclasses import dataclass, replace
 from math import prod
 
 from ....errors import require
-from ....problem import Problem, Shape, ceil_div, crossed, round_up
-from ....program.epilogue import Epilogue
+from ....problem import Problem, Shape, ceil_div, round_up
 from ....program.kernels import KernelCall, widest_vector
-from ....program.steps import Kernel, Program
-from ...candidate import Builder, Chain
-from .sides import NOTES, Sides, Thin, fitting, numbers, require_room, resident
+from ...builder import Builder
+from ...kind import Chain
+from .sides import Sides, Thin, fitting, require_room, resident
 from .window import Window, best_tile
 
 
@@ -30,9 +29,12 @@ class Expand(Thin):
     warps: int
     blocks: int
 
+    kind, example = "expand", "expand1x8x32c64w8b2"
+    template = "expand{tile}c{channels}w{warps}b{blocks}"
+
     @property
-    def name(self) -> str:
-        return f"expand{crossed(self.tile)}c{self.channels}w{self.warps}b{self.blocks}"
+    def is_sound(self) -> bool:
+        return len(self.tile) == 3
 
     def needs(self, window: Window) -> tuple[int, int]:
         """Registers for a thread's arrays, and bytes of shared memory."""
@@ -40,7 +42,7 @@ class Expand(Thin):
         registers = rows * (self.channels // 4 + 2) + window.fetching[0]
         return registers, 32 * steps * (self.channels + 2) + 4 * self.channels + window.nbytes
 
-    def kernel(self, p: Problem, epilogue: Epilogue, builder: Builder) -> KernelCall:
+    def kernel(self, p: Problem, builder: Builder) -> KernelCall:
         sides = _sides(p)
         require(p.written != "w", "it is not for the filter gradient")
         require(not (reason := sides.refusal(builder)), reason or "")
@@ -54,10 +56,24 @@ class Expand(Thin):
         parts = ceil_div(sides.broad, self.channels)
         most = max(1, self.blocks * builder.hardware.processors // parts)
         grid = min(most, p.n * prod(window.counts)), parts
-        return sides.call("expand", macros, window.counts, grid, shared, builder, epilogue)
+        return sides.call("expand", macros, window.counts, grid, shared, builder)
 
-    def lower(self, p: Problem, epilogue: Epilogue, builder: Builder) -> Program:
-        return Program((Kernel(self.kernel(p, epilogue, builder), epilogue=epilogue),), notes=NOTES)
+    @classmethod
+    def propose(cls, p: Problem, rewrites: Chain, builder: Builder) -> Iterator[Expand]:
+        sides = _sides(p)
+        widens = p.c * p.k > 1 and sides.thin <= 2 * sides.broad
+        if p.written != "w" and widens and sides.worth_trying(rewrites, builder):
+            channels = round_up(sides.broad, 8) if sides.broad <= 96 else 64
+            half = 32 if channels == 64 else channels
+            sizes = (
+                (channels, 64, 4),
+                (half, 64, 4),
+                (half, 64, 8),
+                (channels, 32, 8),
+                (half, 32, 4),
+            )
+            shapes = (shaped(sides, *each, builder) for each in sizes)
+            yield from itertools.islice(fitting(shapes, p, builder), 4)
 
 
 def shaped(sides: Sides, channels: int, pixels: int, warps: int, builder: Builder) -> Expand:
@@ -65,19 +81,3 @@ def shaped(sides: Sides, channels: int, pixels: int, warps: int, builder: Builde
     shape = Expand(best_tile(sides, pixels * warps), channels, warps, 1)
     needs = shape.needs(Window(sides, shape.tile, warps))
     return replace(shape, blocks=resident(warps, *needs, builder))
-
-
-def propose(p: Problem, rewrites: Chain, builder: Builder) -> Iterator[Expand]:
-    sides = _sides(p)
-    widens = p.c * p.k > 1 and sides.thin <= 2 * sides.broad
-    if p.written != "w" and widens and sides.worth_trying(rewrites, builder):
-        channels = round_up(sides.broad, 8) if sides.broad <= 96 else 64
-        half = 32 if channels == 64 else channels
-        sizes = (channels, 64, 4), (half, 64, 4), (half, 64, 8), (channels, 32, 8), (half, 32, 4)
-        shapes = (shaped(sides, *each, builder) for each in sizes)
-        yield from itertools.islice(fitting(shapes, p, builder), 4)
-
-
-def parse(name: str) -> Expand | None:
-    found = numbers(name, "expand1x8x32c64w8b2")
-    return Expand(tuple(found[:3]), *found[3:]) if found else None

@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 from math import prod
 
 from ....errors import require
-from ....problem import Problem, Shape, ceil_div, crossed
-from ....program.epilogue import Epilogue
+from ....problem import Problem, Shape, ceil_div
 from ....program.kernels import KernelCall, widest_vector
 from ....program.steps import SPREADS_NAN, WORKSPACE, Kernel, Program
 from ....program.sums import summed
-from ...candidate import Builder, Chain
-from .sides import NOTES, Sides, Thin, fitting, numbers, require_room, resident
+from ...builder import Builder
+from ...kind import Chain
+from .sides import NOTES, Sides, Thin, fitting, require_room, resident
 from .window import Window, best_tile
 
 _IN_FLIGHT = 32  # words of the broad tensor, for a thread
@@ -41,10 +41,12 @@ class Outer(Thin):
     warps: int
     blocks: int
 
+    kind, example = "outer", "outer1x8x32c64s1w4b3"
+    template = "outer{tile}c{channels}s{splits}w{warps}b{blocks}"
+
     @property
-    def name(self) -> str:
-        rest = f"c{self.channels}s{self.splits}w{self.warps}b{self.blocks}"
-        return f"outer{crossed(self.tile)}{rest}"
+    def is_sound(self) -> bool:
+        return len(self.tile) == 3
 
     def _stages(self, sides: Sides) -> bool:
         return _may_stage(sides) and prod(self.tile) * self.channels >= 256 * self.warps
@@ -71,7 +73,7 @@ class Outer(Thin):
         stages = 4 * prod(self.tile) * self.channels * self._stages(window.sides)
         return registers, max(stages + window.nbytes, 512 * self.warps * columns)
 
-    def kernel(self, p: Problem, epilogue: Epilogue, builder: Builder) -> KernelCall:
+    def kernel(self, p: Problem, builder: Builder) -> KernelCall:
         sides = _sides(p)
         require(p.written == "w", "it is only for the filter gradient")
         require(not (reason := sides.refusal(builder)), reason or "")
@@ -90,11 +92,34 @@ class Outer(Thin):
         grid = min(most, p.n * prod(window.counts)), parts
         return sides.call("outer", macros, window.counts, grid, shared, builder)
 
-    def lower(self, p: Problem, epilogue: Epilogue, builder: Builder) -> Program:
-        first = Kernel(self.kernel(p, epilogue, builder), out=WORKSPACE)
+    def lower(self, p: Problem, builder: Builder) -> Program:
+        first = Kernel(self.kernel(p, builder), out=WORKSPACE)
         dtype, count = p.dtype_of("w"), p.elements("w")
         notes = *NOTES, SPREADS_NAN  # a tile that overhangs multiplies inputs by zeros
-        return summed(first, dtype, count, first.call.grid[0], epilogue, notes)
+        return summed(first, dtype, count, first.call.grid[0], p.fusion, notes)
+
+    @classmethod
+    def propose(cls, p: Problem, rewrites: Chain, builder: Builder) -> Iterator[Outer]:
+        sides = _sides(p)
+        if p.written == "w" and p.c * p.k > 1 and sides.worth_trying(rewrites, builder):
+            channels = 16 if sides.broad <= 16 else 32 if sides.broad <= 32 else 64
+            half = min(channels, 32)
+
+            def least_split(width: int, pixels: int, warps: int = 4, count: int = 1) -> list[Outer]:
+                counts = (splits for splits in (1, 2, 4, 8) if splits <= warps)
+                shapes = (shaped(sides, width, splits, pixels, warps, builder) for splits in counts)
+                return list(itertools.islice(fitting(shapes, p, builder), count))
+
+            first, second = (channels, half) if sides.last else (half, channels)
+            small = least_split(first, 128)
+            if _may_stage(sides):  # large blocks leave fewer partial sums
+                large = least_split(first, 256, 8, 2)
+                fills = p.n * prod(sides.broad_size) >= 512 * builder.hardware.processors
+                yield from (large + small if fills else small + large) or least_split(second, 128)
+                return
+            crowded = [replace(each, blocks=each.blocks + 1) for each in small]
+            others = *least_split(first, 256), *least_split(second, 128)
+            yield from fitting([*small, *crowded, *others], p, builder)
 
 
 def shaped(
@@ -104,31 +129,3 @@ def shaped(
     shape = Outer(best_tile(sides, pixels), channels, splits, warps, 1)
     needs = shape.needs(Window(sides, shape.tile, warps))
     return replace(shape, blocks=resident(warps, *needs, builder))
-
-
-def propose(p: Problem, rewrites: Chain, builder: Builder) -> Iterator[Outer]:
-    sides = _sides(p)
-    if p.written == "w" and p.c * p.k > 1 and sides.worth_trying(rewrites, builder):
-        channels = 16 if sides.broad <= 16 else 32 if sides.broad <= 32 else 64
-        half = min(channels, 32)
-
-        def least_split(width: int, pixels: int, warps: int = 4, count: int = 1) -> list[Outer]:
-            counts = (splits for splits in (1, 2, 4, 8) if splits <= warps)
-            shapes = (shaped(sides, width, splits, pixels, warps, builder) for splits in counts)
-            return list(itertools.islice(fitting(shapes, p, builder), count))
-
-        first, second = (channels, half) if sides.last else (half, channels)
-        small = least_split(first, 128)
-        if _may_stage(sides):  # large blocks leave fewer partial sums
-            large = least_split(first, 256, 8, 2)
-            fills = p.n * prod(sides.broad_size) >= 512 * builder.hardware.processors
-            yield from (large + small if fills else small + large) or least_split(second, 128)
-            return
-        crowded = [replace(each, blocks=each.blocks + 1) for each in small]
-        others = *least_split(first, 256), *least_split(second, 128)
-        yield from fitting([*small, *crowded, *others], p, builder)
-
-
-def parse(name: str) -> Outer | None:
-    found = numbers(name, "outer1x8x32c64s1w4b3")
-    return Outer(tuple(found[:3]), *found[3:]) if found else None

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-import re
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
 from typing import Literal, TypeVar
 
-from ....errors import ArgumentError, UnsupportedError, require
+from ....errors import UnsupportedError, require
+from ....fusion import Accumulate, Blended, Residual, Unrounded
 from ....problem import Problem, Shape, in_3d
-from ....program.epilogue import PLAIN, Epilogue
 from ....program.kernels import INDEX_LIMIT, KernelCall, Source, divisor, is_small
-from ...candidate import Builder, Chain
+from ....program.steps import Kernel, Program
+from ... import estimate
+from ...builder import Builder
+from ...kind import Chain, Solver, Trait
 from ...rewrites.split import Split
 
 MOST_THIN = 16  # channels
@@ -88,7 +91,6 @@ class Sides:
         grid: Shape,
         shared: int,
         builder: Builder,
-        epilogue: Epilogue = PLAIN,
         rows: int = 0,
     ) -> KernelCall:
         """A launch over `counts` tiles of each sample."""
@@ -99,7 +101,9 @@ class Sides:
         stated = {"THIN": self.thin, "BROAD": self.broad, "LAST": int(self.last), "W_TAP": tap}
         stated["W_THIN"], stated["W_BROAD"] = (k, c) if self.swapped else (c, k)
         stated["MIRRORED"] = int(p.mirrored != self.swapped)
-        stated["READS_OUT"] = int(epilogue.beta != 0 or epilogue.residual)
+        stated["READS_OUT"] = int(
+            p.written != "w" and (Accumulate in p.fusion or Residual in p.fusion)
+        )
         for what, values in (("TAPS", p.kernel), ("STRIDE", p.stride), ("DILATION", p.dilation)):
             stated |= by_axis(what, in_3d(values))
         aligned = self.broad_size[2] % 4 == 0 and p.alignment >= 4 * p.itemsize
@@ -128,22 +132,24 @@ def require_room(registers: int, warps: int, blocks: int) -> None:
     require(registers + 16 <= most, "its sums do not fit in registers")
 
 
-def numbers(name: str, example: str) -> list[int] | None:
-    """The numbers in a name that is written like `example`; None for one of another kind."""
-    if not name.startswith(re.split(r"\d", example)[0]):
-        return None
-    if not (match := re.fullmatch(re.sub(r"\d+", r"([1-9]\\d{0,3})", example), name)):
-        raise ArgumentError(f"{name!r} is not written like {example}")
-    return [int(each) for each in match.groups()]
-
-
-class Thin:
+class Thin(Solver):
     """A shape of work for one of the kernels."""
 
-    takes_epilogue = True
+    traits = Trait.CLOSE
+    absorbed = Blended, Unrounded
 
-    def kernel(self, p: Problem, epilogue: Epilogue, builder: Builder) -> KernelCall:
+    def kernel(self, p: Problem, builder: Builder) -> KernelCall:
         raise NotImplementedError
+
+    def lower(self, p: Problem, builder: Builder) -> Program:
+        return Program((Kernel(self.kernel(p, builder), fusion=p.fusion),), notes=NOTES)
+
+    def estimate(self, p: Problem, builder: Builder) -> float:
+        """They are near the memory's limit unless the kernel is large, which suits a fold."""
+        thin, broad = sorted((p.c, p.k))
+        most = 48 if p.written == "x" and max(p.stride) > 1 else 160
+        suits = thin <= 4 and broad >= 16 and thin * prod(p.kernel) <= most
+        return estimate.of_a_pass(p.traffic, builder) if suits else math.inf
 
 
 T = TypeVar("T", bound=Thin)
@@ -152,5 +158,5 @@ T = TypeVar("T", bound=Thin)
 def fitting(shapes: Iterable[T], p: Problem, builder: Builder) -> Iterator[T]:
     for shape in dict.fromkeys(shapes):
         with contextlib.suppress(UnsupportedError):
-            shape.kernel(p, PLAIN, builder)
+            shape.kernel(p, builder)
             yield shape

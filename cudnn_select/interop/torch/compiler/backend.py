@@ -12,18 +12,21 @@ import torch
 from torch.fx import Graph, GraphModule
 
 from ....candidates import registry
+from ....fusion import Activation, Bias, Residual, Scale
 from ....lowlevel import version
 from ....problem import crossed
 from ....tuning import algo as algos
 from ....tuning.algo import AlgoArgument
 from ....tuning.cache import Cache, labelled
-from ....tuning.store.ledgers import digest
-from .. import operator, private
+from ....tuning.store.log import digest
+from .. import private
 from ..task import Settings
+from . import inductor, operator
+from .lowerings import operators
 from .nodes import sizes, value
 from .plan import Decision, Planner
-from .records import Record, Row
-from .rewrite import operators, rewrite
+from .records import Decisions, Row
+from .rewrite import rewrite
 from .sites import Site, sites_of
 
 logger = logging.getLogger("cudnn_select")
@@ -56,20 +59,17 @@ def _row(site: Site, decision: Decision | None) -> Row:
     if decision.taken:
         assert site.task
         scales = decision.fused and site.tail and {"mul", "div"} & dict(site.tail.steps).keys()
-        activation = (
-            task.activation if isinstance(task.activation, str | None) else task.activation[0]
-        )
-        parts = {"scale": scales or task.alpha != 1, "bias": task.bias, "residual": task.residual}
-        said = [name for name, present in parts.items() if present] + [activation] * bool(
-            activation
-        )
-        why = verdict.remark + (" with " + ", ".join(map(str, said))) * bool(said)
+        fusion = task.fusion
+        parts = {"scale": scales or Scale in fusion, "bias": Bias in fusion}
+        parts |= {"residual": Residual in fusion, fusion.activation.name: Activation in fusion}
+        said = ", ".join(name for name, present in parts.items() if present)
+        why = f"{verdict.remark} with {said}" if said else verdict.remark
         if task.spec.channels_last != site.task.spec.channels_last:
             why += ", channels last" if task.spec.channels_last else ", channels first"
-    why += f" ({verdict.origin})" * (verdict.origin in ("borrowed", "estimated"))
-    timed = verdict.origin != "estimated"
-    times = timed * verdict.theirs.device, timed * verdict.ours.device
-    return Row(site.layer, shape, decision.taken, *times, f"{site.pass_}: {why}")
+    if verdict.origin in ("borrowed", "estimated"):
+        why += f" ({verdict.origin})"
+    theirs, ours = (0 if verdict.origin == "estimated" else each.device for each in verdict[:2])
+    return Row(site.layer, shape, decision.taken, theirs, ours, f"{site.pass_}: {why}")
 
 
 class Backend:
@@ -94,22 +94,22 @@ class Backend:
         options: dict[str, Any] | None = None,
         name: str | None = None,
     ) -> Any:
-        if (inductor := private.inductor(mode, options)) not in self._inductors:
-            self._inductors.append(inductor)
-        patches = inductor.config
-        if any(private.inductor_setting(each, patches) for each in ("cpp_wrapper", "fx_wrapper")):
-            return inductor(module, inputs)  # such code cannot call ours
+        if (theirs := inductor.own_backend(mode, options)) not in self._inductors:
+            self._inductors.append(theirs)
+        patches = theirs.config
+        if any(inductor.setting(each, patches) for each in ("cpp_wrapper", "fx_wrapper")):
+            return theirs(module, inputs)  # such code cannot call ours
         operators()
         operator.expose(module)
-        replayed = bool(private.inductor_setting("triton.cudagraphs", patches))
+        replayed = bool(inductor.setting("triton.cudagraphs", patches))
         subject = digest(*_circumstances(module, inputs), self._settings, replayed, sorted(patches))
-        record = Record(labelled(self._settings.cache).ledgers, subject, inputs)
+        record = Decisions(labelled(self._settings.cache).log, subject, inputs)
         change = functools.partial(self._change, record, replayed)
-        return private.compile_with(module, inputs, patches, change, record.token)
+        return inductor.compile_with(module, inputs, patches, change, record.token)
 
     def _change(
         self,
-        record: Record,
+        record: Decisions,
         replayed: bool,
         graph: Graph,
         kind: str,
@@ -122,7 +122,7 @@ class Backend:
             site.task and site.is_symbolic for site in sites
         )
         given = record.orders if kind == "backward" else {}
-        with private.on_real_tensors():
+        with inductor.on_real_tensors():
             decisions = {each.site: each for each in planner.plan(graph, sites, may_reorder, given)}
         rows = [_row(site, decisions.get(site)) for site in sites]
         if taken := [each for each in decisions.values() if each.taken]:
@@ -137,8 +137,8 @@ class Backend:
         return bool(taken)
 
     def reset(self) -> None:
-        for inductor in self._inductors:
-            inductor.reset()
+        for each in self._inductors:
+            each.reset()
 
 
 def backend(

@@ -6,38 +6,37 @@ import contextlib
 
 import torch
 
-from ....calls.prepared import Prepared
 from ....errors import UnsupportedError
+from ....fusion import Bias
 from ....problem import ALIGNMENT, OPERANDS, as_pass
+from ....table import Table
+from ....tuning.plan import Countdown, Plan
 from .. import private
-from ..routes import REVIEW_AFTER, is_untuned, keep
-from ..runner import NO_MEMORY, Runner, dense, launch, runner_for
+from ..runner import NO_MEMORY, REVIEW_AFTER, Runner, dense, launch, runner_for
 from ..task import Task, Tensor
 
-_MOST_KINDS = 1024
 
-
-class _Launch:
+class _Launch(Countdown):
     def __init__(self, runner: Runner, ours: bool) -> None:
         self.runner, self.ours, self.device = runner, ours, runner.task.device
-        self.biased, self.uses_left = runner.task.bias, -1
-        self.prepared: Prepared | None = None
+        self.biased = Bias in runner.task.fusion
+        self.plan: Plan | None = None
 
     def connect(self, is_dense: bool) -> None:
         """Choose. Only what is dense, and has no stopgap, takes the short path."""
-        self.prepared, self.uses_left = None, REVIEW_AFTER
+        self.plan, self.uses_left = None, REVIEW_AFTER
         with contextlib.suppress(*NO_MEMORY, UnsupportedError):
-            if self.ours and (prepared := self.runner.prepared()).settled:
-                self.prepared = prepared if is_dense else None
-                self.uses_left = REVIEW_AFTER if is_untuned(self.runner) else -1
+            if self.ours and not (plan := self.runner.plan()).is_stopgap:
+                self.plan = plan if is_dense else None
+                self.uses_left = REVIEW_AFTER if self.runner.is_untuned else -1
 
 
-_known: dict[object, _Launch] = {}
+_known: Table[object, _Launch] = Table(1024)
 
 
 def _find(key: object, text: str, tensors: tuple[Tensor, ...], out: Tensor) -> _Launch:
     if found := _known.get(key):
-        if found.prepared and not found.runner.if_due(REVIEW_AFTER, found.runner.tune):
+        if found.plan and not found.runner.if_due(REVIEW_AFTER, found.runner.tune):
             found.uses_left = REVIEW_AFTER
             return found
     else:
@@ -46,7 +45,7 @@ def _find(key: object, text: str, tensors: tuple[Tensor, ...], out: Tensor) -> _
         shape = dict(zip(OPERANDS[as_pass(task.pass_)], shapes, strict=True))
         task = task.with_spec(x_shape=shape["x"], w_shape=shape["w"])
         task = task._replace(tf32=tf32 and task.tf32)
-        found = keep(_known, key, _Launch(runner_for(task), not deterministic), _MOST_KINDS)
+        found = _known.put(key, _Launch(runner_for(task), not deterministic))
     last = found.runner.task.spec.channels_last
     found.connect(all(dense(each, last and each.dim() > 1) is each for each in tensors))
     return found
@@ -66,9 +65,9 @@ def run(a: Tensor, b: Tensor, *rest: Tensor | str, out: Tensor) -> None:
     a_at, b_at = a.data_ptr(), b.data_ptr()  # 0 for a zero tensor of autograd's
     at = a_at | b_at | out.data_ptr() | (0 if residual is None else residual.data_ptr())
     # A dispatch mode is no reason to stand back: PyTorch wraps each graph's first run in one.
-    if found.prepared and a_at and b_at and not at % ALIGNMENT and private.cudnn_is_on():
+    if found.plan and a_at and b_at and not at % ALIGNMENT and private.cudnn_is_on():
         try:
-            return launch(found.prepared, found.device, a, b, out, bias, residual)
+            return launch(found.plan, found.device, a, b, out, bias, residual)
         except NO_MEMORY:
             pass
     with torch.no_grad():

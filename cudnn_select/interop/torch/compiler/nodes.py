@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from .. import private
+from . import inductor
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -74,7 +74,7 @@ def readers(node: Node) -> Iterator[Node]:
 
 def sizes(tensor: Any) -> tuple[Any, ...]:
     """None stands for one that depends on the data."""
-    return tuple(map(private.hint, tensor.shape))
+    return tuple(map(inductor.hint, tensor.shape))
 
 
 def is_symbolic(tensor: Any) -> bool:
@@ -88,7 +88,7 @@ def same_shape(first: Any, second: Any) -> bool:
 
 def is_last(tensor: Any) -> bool:
     """Whether its channels plainly lie last."""
-    shape, strides = sizes(tensor), tuple(map(private.hint, tensor.stride()))
+    shape, strides = sizes(tensor), tuple(map(inductor.hint, tensor.stride()))
     if len(shape) < 3 or None in shape + strides:
         return False
     return bool(strides[1] == 1 and shape[1] > 1 and max(shape[2:]) > 1)

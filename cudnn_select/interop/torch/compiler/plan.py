@@ -9,17 +9,17 @@ from math import prod
 from torch.fx import Graph, Node
 
 from ....errors import ArgumentError, ArgumentTypeError
+from ....fusion import Fusion
 from .. import precision
-from ..contest import Rival
+from ..comparison import Baseline
 from ..runner import runner_for
 from ..task import Task
-from ..verdicts import Case, Verdict, total
+from ..verdicts import Case, Margin, Verdict, total
 from .nodes import is_generated, is_last, sizes, value
 from .sites import Site
 
-_LEAST_GAIN = 0.03  # of a site's time
-_LEAST_SAVING = 1e-6  # seconds
-_WORTH_REORDERING = 0.85  # of the time, since Inductor's other kernels may like that order less
+_MARGIN = Margin(0.03, 1e-6, tie=0.03)
+_FOR_ANOTHER_ORDER = Margin(0.15, 0)  # Inductor's other kernels may like that order less
 _LAUNCH = 3e-6
 
 
@@ -45,31 +45,27 @@ class Planner:
 
     def _judged(self, site: Site, last: bool, fused: bool) -> Decision:
         assert site.task
-        task, share = site.task.with_spec(channels_last=last), site.share * fused
+        task, share = site.task.with_spec(channels_last=last), site.share if fused else 0
         if share and (tail := site.tail):
             biased = site.bias is not None or any(step in ("add", "sub") for step, _ in tail.steps)
-            task = task._replace(bias=biased, alpha=tail.alpha, activation=tail.activation)
-            task = task._replace(residual=tail.residual is not None)
+            fusion = Fusion.of(
+                tail.alpha,
+                bias=biased,
+                residual=tail.residual is not None,
+                activation=tail.activation,
+            )
+            task = task._replace(fusion=fusion)
         their_last = site.task.spec.channels_last
         settle = precision.at_any_size if site.is_symbolic else precision.like_pytorch
         # The evidence is of the bare pass, since that is all that PyTorch's operator runs.
         task = task._replace(tf32=settle(site.task).tf32)
-        case = Case(runner_for(task), Rival(their_last, share))
+        case = Case(runner_for(task), Baseline(their_last, share))
         # A graph for changing sizes follows one for the first size, whose verdicts it can borrow.
         verdict = case.verdict(not (site.is_symbolic and case.known()))
         if not verdict.final:
             self.provisional.append(case)
-        decision = Decision(site, task, verdict, bool(share))
-        if verdict.origin == "failed":
-            decision.reason = verdict.remark
-        elif verdict.saving < max(_LEAST_SAVING, _LEAST_GAIN * verdict.theirs.device):
-            decision.reason = "the gain is too small"
-        elif not self._replayed and verdict.ours.host > max(
-            verdict.theirs.cost, verdict.ours.device
-        ):
-            decision.reason = "it would cost the host more than it saves"
-        decision.taken = not decision.reason
-        return decision
+        reason = _MARGIN._replace(minds_host=not self._replayed).objection([verdict])
+        return Decision(site, task, verdict, bool(share), not reason, reason)
 
     def _best(self, site: Site, last: bool) -> Decision:
         """If the tail costs Inductor a whole pass, a bare pass of ours cannot do better."""
@@ -104,11 +100,9 @@ def _with_ties(decisions: list[Decision]) -> list[Decision]:
     """One operator of PyTorch's gives both gradients, so leaving it one costs the host a call."""
     won = {each.site.node for each in decisions if each.taken}
     for each in decisions:
-        verdict = each.verdict
-        is_tie = (
-            verdict.origin != "failed" and -verdict.saving < _LEAST_GAIN * verdict.theirs.device
+        each.taken |= each.site.node in won and _MARGIN.ties(
+            each.verdict, each.verdict.theirs.device
         )
-        each.taken |= is_tie and each.site.node in won
     return decisions
 
 
@@ -165,7 +159,7 @@ def _pays(graph: Graph, decisions: list[Decision], replayed: bool) -> bool:
             if site.pass_ != "backward_filter" and before.isdisjoint(site.result.users):
                 copied.add(site.result)
     tensors = [value(node) for node in copied]
-    bandwidth = runner_for(decisions[0].task).audition().context.hardware.bandwidth
+    bandwidth = runner_for(decisions[0].task).selector().context.hardware.bandwidth
     copying = sum(
         _LAUNCH + 2 * prod(sizes(each)) * each.dtype.itemsize / bandwidth
         for each in tensors
@@ -173,5 +167,5 @@ def _pays(graph: Graph, decisions: list[Decision], replayed: bool) -> bool:
     )
     theirs = total(each.verdict.theirs for each in decisions)
     ours = total(each.verdict.ours for each in decisions)
-    affordable = replayed or ours.host <= theirs.cost
-    return affordable and ours.device + copying < _WORTH_REORDERING * theirs.device
+    whole = Verdict(theirs, ours._replace(device=ours.device + copying), "estimated", "")
+    return not _FOR_ANOTHER_ORDER._replace(minds_host=not replayed).objection([whole])

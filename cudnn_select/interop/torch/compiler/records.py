@@ -6,17 +6,17 @@ stand, so a stale graph is never found, and a graph that is found can still be r
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import uuid
 import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
+import msgspec
 import torch
 
-from ....tuning.store.ledgers import Ledgers
+from ....tuning.store.log import Log
 from .. import private
 
 
@@ -29,48 +29,48 @@ class Row(NamedTuple):
     remark: str
 
 
-class Record:
+class _Line(NamedTuple):
+    """Of the log. `undecided` has the number of verdicts on each subject that was provisional."""
+
+    token: str
+    graph: str
+    rows: list[Row]
+    undecided: dict[Annotated[str, msgspec.Meta(pattern="^[0-9a-f]+$")], int]
+    orders: dict[str, bool]
+
+
+class Decisions:
     """Of one graph of Dynamo's, which becomes a forward and a backward graph."""
 
-    def __init__(self, ledgers: Ledgers, subject: str, inputs: Iterable[object]) -> None:
-        self._ledgers, self._subject = ledgers, subject
+    def __init__(self, log: Log, subject: str, inputs: Iterable[object]) -> None:
+        self._log, self._subject = log, subject
         self._tensors = [weakref.ref(each) for each in inputs if isinstance(each, torch.Tensor)]
         self.token, self.rows = uuid.uuid4().hex, dict[str, list[Row]]()
         self.orders: dict[str, bool] = {}  # that the forward graph chose
-        with contextlib.suppress(KeyError, TypeError, ValueError, IndexError, AttributeError):
-            self._resume()
+        if lines := log.read(subject, _Line):
+            self._resume([each for each in lines if each.token == lines[-1].token])
         _records.append(self)
 
-    def _resume(self) -> None:
-        entries = self._ledgers.read(self._subject)
-        token = entries[-1]["token"]
-        entries = [each for each in entries if each["token"] == token]
-        for subject, count in (pair for each in entries for pair in each["open"].items()):
-            if not subject.isalnum() or len(self._ledgers.read(subject)) != count:
-                return
-        kinds = str, str, bool, float, float, str
-        self.rows = {
-            str(each["graph"]): [
-                Row(*(kind(cell) for kind, cell in zip(kinds, row, strict=True)))
-                for row in each["rows"]
-            ]
-            for each in entries
-        }
-        self.orders = {str(kind): bool(last) for kind, last in entries[-1]["orders"].items()}
-        self.token = str(token)
+    def _count(self, subject: str) -> int:
+        return len(self._log.read(subject, object))
+
+    def _resume(self, lines: list[_Line]) -> None:
+        counts = (pair for each in lines for pair in each.undecided.items())
+        if all(self._count(subject) == count for subject, count in counts):
+            self.rows = {each.graph: each.rows for each in lines}
+            self.token, self.orders = lines[-1].token, lines[-1].orders
 
     def add(self, graph: str, rows: list[Row], undecided: Iterable[str], lasting: bool) -> None:
         """A later verdict on one of the `undecided` subjects makes the graph stale."""
         self.rows[graph] = rows
-        counts = {each: len(self._ledgers.read(each)) if lasting else -1 for each in undecided}
-        entry = {"token": self.token, "graph": graph, "rows": rows, "open": counts}
-        self._ledgers.append(self._subject, entry | {"orders": self.orders})
+        counts = {each: self._count(each) if lasting else -1 for each in undecided}
+        self._log.append(self._subject, _Line(self.token, graph, rows, counts, self.orders))
 
     def took(self, ids: set[int]) -> bool:
         return any(id(each()) in ids for each in self._tensors)
 
 
-_records: deque[Record] = deque(maxlen=1024)
+_records: deque[Decisions] = deque(maxlen=1024)
 
 
 def rows_of(model: Any) -> Iterator[Row]:

@@ -13,6 +13,7 @@ from torch.fx import Graph, Node
 from .. import private
 from ..calls import per_axis
 from ..task import DTYPES, Settings, Spec, Task, dtype_name
+from . import inductor
 from .nodes import aten, is_last, is_symbolic, sizes, value
 from .tails import Tail, is_stored, share_of, tail_of
 
@@ -119,7 +120,7 @@ def _bare_sites(graph: Graph) -> Iterator[Site]:
 
 def can_move(graph: Graph, sites: list[Site]) -> bool:
     """Whether nothing writes in place among the convolutions, so that reads may be moved."""
-    return not any(private.mutates(node) and node < sites[-1].node for node in graph.nodes)
+    return not any(inductor.mutates(node) and node < sites[-1].node for node in graph.nodes)
 
 
 def sites_of(graph: Graph, layout_opt: bool, settings: Settings) -> list[Site]:
@@ -135,7 +136,7 @@ def _attach_tails(graph: Graph, sites: list[Site]) -> None:
     if not sites:
         return
     place = {node: i for i, node in enumerate(graph.nodes)}
-    writes = [place[node] for node in graph.nodes if private.mutates(node)]
+    writes = [place[node] for node in graph.nodes if inductor.mutates(node)]
     stored = {node for node in graph.nodes if is_stored(node)}
     claimed: set[Node] = set()
 

@@ -13,8 +13,8 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from .... import activations
-from ....activations import Activation
-from .. import private
+from ....activations import ActivationArgument
+from . import inductor
 from .nodes import CAST, fuses, is_pointwise, name_of, readers, same_shape, value
 
 # What PyTorch's activations decompose into, which differs between releases.
@@ -35,7 +35,7 @@ class Tail:
     steps: tuple[tuple[str, Node], ...] = ()
     alpha: float = 1.0
     residual: Node | None = None
-    activation: Activation = None
+    activation: ActivationArgument = None
 
     def through(self, *nodes: Node, **changes: Any) -> Tail:
         return replace(self, end=nodes[-1], covered=self.covered + nodes, **changes)
@@ -67,7 +67,7 @@ def _is(name: str, slope: float, values: Any) -> bool:
     return bool((near | (values == expected) | (np.isnan(values) & np.isnan(expected))).all())
 
 
-def _identified(values: Any) -> Activation:
+def _identified(values: Any) -> ActivationArgument:
     slope = -float(values[np.flatnonzero(_probe() == -1)[0]])
     if 0 < slope < 1 and _is(activations.LEAKY, slope, values):
         return activations.LEAKY, slope
@@ -94,7 +94,7 @@ def _keeps_precision(node: Node, dtype: torch.dtype) -> bool:
 def _activated(tail: Tail, dtype: torch.dtype, place: Mapping[Node, int]) -> Tail | None:
     """Runs the nodes that depend on `tail.end` alone, to see which activation they are, if any."""
     found = None
-    with private.on_real_tensors():
+    with inductor.on_real_tensors():
         known = {tail.end: torch.from_numpy(_probe())}
         while len(known) <= _MOST_PARTS:
             node = min(

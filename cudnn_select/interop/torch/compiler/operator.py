@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from ...tuning.algo import AlgoArgument
-from ...tuning.cache import Cache
-from . import precision, private
-from .autograd import gradients
-from .calls import Arguments, form_of, pytorchs
-from .routes import FUNCTIONS_SEEN, get_ready
-from .runner import runner_for
-from .task import Settings, Spec, Task, Tensor, algo_text, dtype_name
+from ....tuning.algo import AlgoArgument
+from ....tuning.cache import Cache
+from .. import precision, private
+from ..autograd import gradients
+from ..calls import Arguments, pytorchs, restate
+from ..eager.routes import FUNCTIONS_SEEN, get_ready
+from ..runner import runner_for
+from ..task import BIASED, Settings, Spec, Task, Tensor, algo_text, dtype_name
 
 
 def _spec(sizes: Sequence[int], groups: int, transposed: bool, channels_last: bool) -> Spec:
@@ -42,7 +42,7 @@ def _operator(
 ) -> Tensor:
     spec, (tf32, deterministic) = _spec(sizes, groups, transposed, channels_last), private.flags()
     flags = tf32 and a.dtype == torch.float32, deterministic, Settings(algo, time_budget, cache)
-    task = Task(pass_, spec, dtype_name(a.dtype), a.get_device(), *flags, bias is not None)
+    task = Task(pass_, spec, dtype_name(a.dtype), a.get_device(), *flags, BIASED[bias is not None])
     runner = runner_for(precision.like_pytorch(task))
     if not private.is_pytorchs_to_run() and get_ready(runner, FUNCTIONS_SEEN):
         runner.if_due(1, runner.tune)
@@ -84,9 +84,9 @@ def traced(
     time_budget: float,
     cache: Cache | None,
 ) -> Tensor:
-    if (form := form_of(x, w, bias, arguments)) is None:
+    if (call := restate(x, w, bias, arguments)) is None:
         return pytorchs(x, w, bias, arguments)
-    spec = form.spec
+    spec = call.spec
     sizes = [*spec.x_shape, *spec.w_shape, *spec.stride, *spec.padding, *spec.dilation]
     described = sizes + list(spec.output_padding), spec.groups, spec.transposed, spec.channels_last
     settings = algo_text(algo), float(time_budget), "" if cache is None else cache.label
@@ -95,7 +95,7 @@ def traced(
         result: Tensor = _operator(x, w, bias, "forward", *described, *settings)
         return result
 
-    return form.around(convolve, x, w, bias)
+    return call.around(convolve, x, w, bias)
 
 
 def expose(module: GraphModule) -> None:

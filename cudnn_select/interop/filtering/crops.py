@@ -11,7 +11,7 @@ from ...errors import ArgumentError
 from ...problem import Padding, Shape
 
 
-class Window(NamedTuple):
+class Crop(NamedTuple):
     """The result, from an image and a kernel that have changed places if it is `swapped`.
 
     `order` lists the axes as a job takes them: its samples, groups and filters, then the rest.
@@ -26,7 +26,7 @@ class Window(NamedTuple):
     padding: Padding
 
 
-def window(
+def crop_of(
     first: Shape,
     second: Shape,
     axes: list[int],
@@ -34,7 +34,7 @@ def window(
     *,
     late: bool = False,
     free: bool = True,
-) -> Window:
+) -> Crop:
     """Along the other axes the two broadcast.
 
     With an even kernel, "same" starts one cell later if `late`. `free` says that the two may change
@@ -79,6 +79,6 @@ def window(
     counts = [prod(shape[axis] for axis in each) for each in (samples, groups, filters)]
     picked = [tuple(each[axis] for axis in rest) for each in (x, w)]
     order, batch = (*samples, *groups, *filters, *rest), (counts[0], counts[1], counts[2])
-    return Window(
+    return Crop(
         swapped, shape, order, batch, picked[0], picked[1], tuple(padding[axis] for axis in rest)
     )

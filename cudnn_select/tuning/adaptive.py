@@ -1,4 +1,4 @@
-"""When "adaptive" may stop to tune: once a problem has recurred enough, and time allows."""
+"""Tuning later: once a problem has recurred enough, and time allows."""
 
 from __future__ import annotations
 
@@ -6,14 +6,23 @@ import math
 import threading
 import time
 from collections.abc import Callable
+from typing import TypeVar
 
-from ..bounded import Bounded
+from ..candidates import estimate, registry
+from ..table import Table
+from .plan import Plan
+from .selector import Selector
+from .timed import timed
+from .untimed import instant
+
+T = TypeVar("T")
 
 #: The share of the time since the first adaptive call that tuning may take.
 SHARE = 0.08
 #: Seconds: the shortest search worth starting, and how long a problem must have run to get one.
 SHORTEST_SEARCH = 0.15
 
+_LEAST_CALL = 15e-6  # seconds, on the host
 _REVIEWS = 8, 128  # the fewest and the most calls between two looks at a problem
 
 
@@ -22,7 +31,7 @@ class Pacer:
         self._clock = clock
         self._start: float | None = None
         self._spent = 0.0
-        self._running: Bounded[object, float] = Bounded(4096)
+        self._running: Table[object, float] = Table(4096)
         self._lock = threading.Lock()
 
     def note_calls(self, key: object, seconds: float) -> None:
@@ -55,3 +64,38 @@ class Pacer:
 
 
 PACER = Pacer()
+
+
+def tune_if_due(
+    key: object, ran: float, budget: float, tune: Callable[[float], T], searched: float = 0
+) -> T | None:
+    """Count seconds that `key` has run for, and give `tune` whatever time that has earned."""
+    PACER.note_calls(key, ran)
+    if not (seconds := PACER.grant(key, budget, searched)):
+        return None
+    began = time.monotonic()
+    try:
+        return tune(round(seconds, 3))
+    finally:
+        PACER.settle(seconds, time.monotonic() - began)
+
+
+def seconds_a_call(selector: Selector) -> float:
+    return max(_LEAST_CALL, estimate.solving(selector.problem, selector.builder))
+
+
+def adaptive(selector: Selector, calls: int) -> Plan:
+    """What is known for now, unless `calls` more have earned a search."""
+    key, whole = selector.key, selector.effort(selector.policy.time_budget)
+    stored = selector.cache.get(key, selector.effort(0))
+    current = stored and not registry.new_kinds(stored.known, key.strict_nan)
+    if stored and current and stored.covers(whole):
+        return instant(selector)
+
+    def search(seconds: float) -> Plan:
+        return timed(selector, selector.effort(seconds))
+
+    each, budget = seconds_a_call(selector), 0 if selector.capturing else whole.seconds
+    searched = stored.effort.seconds if stored and current else 0
+    plan = tune_if_due(key, calls * each, budget, search, searched) or instant(selector)
+    return plan if plan.is_stopgap else plan.lasting(PACER.calls_until_review(key, each))

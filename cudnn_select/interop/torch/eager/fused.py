@@ -6,32 +6,39 @@ a node each, than on the convolution. Here each of those is a step, and the step
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from ...calls.prepared import Prepared
-from ...lowlevel.driver import relaxed_capture
-from ...problem import dense_strides, round_up
-from ...program.bias import bias_gradient
-from ...program.executable import Addresses, Executable
-from ...program.kernels import INDEX_LIMIT
-from ...program.steps import Program, Ref, Step
-from ...runtime.capture import current_capture, is_capturing
-from ...runtime.context import current_context, this_thread
-from ...runtime.memory import WORKSPACE_ALIGNMENT
-from . import casts, private
-from .calls import Convolver
-from .runner import NO_MEMORY, Runner, is_addressable
-from .task import Tensor, dtype_name
+from ....fusion import Bias, ConvertInput, Fusion
+from ....problem import dense_strides, round_up
+from ....program.bias import bias_gradient
+from ....program.executable import Addresses
+from ....program.finish import pointwise
+from ....program.kernels import INDEX_LIMIT
+from ....program.steps import WORKSPACE, Kernel, Program, Ref, Step
+from ....runtime.memory import WORKSPACE_ALIGNMENT
+from ....tuning.plan import Plan
+from .. import private
+from ..calls import Convolver
+from ..runner import NO_MEMORY, Runner, is_addressable
+from ..task import Tensor, dtype_name
 
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
 _Needed = tuple[bool, ...]  # of the three gradients; empty for the forward pass
 
-# Places among the addresses. Forward, the last two are the bias and the 16-bit weights.
-_ROOM, _X, _W, _Y, _DB, _DW, _DX = map(Ref, range(7))
+# The forward pass has the first five: it reads `bias`, and writes 16-bit weights to `dw`.
+_OPERANDS = "x", "w", "y", "bias", "dw", "dx"
+_X, _W, _Y, _DB, _DW, _DX = map(Ref, _OPERANDS)
 _SIGHTINGS = 3  # a layer's addresses that have come back twice will keep doing so
+
+
+def _cast(source: str, target: str, count: int, a: Ref, out: Ref) -> Step:
+    fusion = Fusion(load=(ConvertInput(source),))
+    return Kernel(pointwise(target, (1, 1, count)), a=a, b=a, out=out, sums=out, fusion=fusion)
 
 
 class Fused:
@@ -40,20 +47,16 @@ class Fused:
     def __init__(
         self,
         forward: Runner,
-        prepared: dict[str, Prepared],
+        plans: dict[str, Plan],
         theirs: frozenset[str],
         x: Tensor,
         w: Tensor,
         other: Convolver,
     ) -> None:
         task, dtype, y_shape = forward.task, forward.dtype, forward.shapes[2]
-        spec, self._biased, self._index = task.spec, task.bias, task.device
-        self._spec, self._format, self._other, self.prepared = (
-            spec,
-            spec.memory_format,
-            other,
-            prepared,
-        )
+        spec, self._biased, self._index = task.spec, Bias in task.fusion, task.device
+        self._spec, self._format, self._other = spec, spec.memory_format, other
+        self.passes = plans
         self._copies_x = x.dtype != dtype or not x.is_contiguous(memory_format=self._format)
         self._dtype, self._casts, self._count = dtype, w.dtype != dtype, w.numel()
         # What `private.empty` takes.
@@ -62,34 +65,36 @@ class Fused:
         self._w, self._narrow_w = ((spec.w_shape, w.stride(), each) for each in (w.dtype, dtype))
         self._saved = spec.x_shape, spec.w_shape, dtype, dtype, self._index, self._index
         self._theirs = tuple(name in theirs for name in ("backward_data", "backward_filter"))
-        self._executables: dict[tuple[object, _Needed], Executable] = {}
+        self._plans: dict[_Needed, Plan] = {}
 
     def _pass(self, name: str, a: Ref, b: Ref, out: Ref, bias: Ref = _DB) -> tuple[Step, ...]:
-        return self.prepared[name]._executable().program.placed(a, b, out, _ROOM, bias)
+        return self.passes[name].executable().program.placed(a, b, out, WORKSPACE, bias)
 
     def _forward_program(self) -> Program:
-        room = self.prepared["forward"].workspace
+        room = self.passes["forward"].workspace
         if not self._casts:
             return Program(self._pass("forward", _X, _W, _Y), room)
-        bias = _ROOM.plus(round_up(room, WORKSPACE_ALIGNMENT))
-        channels = self._biased * self._y[0][1]
-        cast = casts.narrow_both(dtype_name(self._dtype), self._count, channels)
-        steps = cast.placed(_W, _DB, _DW, _ROOM, bias) + self._pass("forward", _X, _DW, _Y, bias)
-        return Program(steps, bias.offset + channels * self._dtype.itemsize)
+        bias = WORKSPACE.plus(round_up(room, WORKSPACE_ALIGNMENT))
+        channels, name = self._y[0][1], dtype_name(self._dtype)
+        steps = [_cast("float32", name, self._count, _W, _DW)]
+        if self._biased:
+            steps.append(_cast("float32", name, channels, _DB, bias))
+        steps += self._pass("forward", _X, _DW, _Y, bias)
+        return Program(tuple(steps), bias.offset + channels * self._dtype.itemsize)
 
     def _backward_program(self, needed: _Needed) -> Program:
         name, steps = dtype_name(self._dtype), list[Step]()
         room = max(
-            (p.workspace for pass_, p in self.prepared.items() if pass_ != "forward"), default=0
+            (p.workspace for pass_, p in self.passes.items() if pass_ != "forward"), default=0
         )
         if needed[2]:
             sums = bias_gradient(name, dtype_name(self._w[2]), self._y[0], self._spec.channels_last)
-            steps += sums.placed(_Y, _Y, _DB, _ROOM)
+            steps += sums.placed(_Y, _Y, _DB, WORKSPACE)
             room = max(room, sums.workspace)
         if needed[1] and self._casts:
-            narrow = _ROOM.plus(round_up(room, WORKSPACE_ALIGNMENT))
+            narrow = WORKSPACE.plus(round_up(room, WORKSPACE_ALIGNMENT))
             steps += self._pass("backward_filter", _X, _Y, narrow)
-            steps += casts.widen(name, self._count).placed(narrow, narrow, _DW, _ROOM)
+            steps.append(_cast(name, "float32", self._count, narrow, _DW))
             room = narrow.offset + self._count * self._dtype.itemsize
         elif needed[1]:
             steps += self._pass("backward_filter", _X, _Y, _DW)
@@ -97,21 +102,20 @@ class Fused:
             steps += self._pass("backward_data", _Y, _W, _DX)
         return Program(tuple(steps), room)
 
+    def _program(self, needed: _Needed) -> Program:
+        program = self._backward_program(needed) if needed else self._forward_program()
+        return replace(program, operands=("workspace", *_OPERANDS))
+
     def _queue(self, needed: _Needed, at: Addresses) -> None:
-        if (executable := self._executables.get((this_thread.state, needed))) is None:
-            with relaxed_capture():
-                context = current_context()
-                program = self._backward_program(needed) if needed else self._forward_program()
-                executable = Executable(program, context, replay=True, sightings=_SIGHTINGS)
-            self._executables[this_thread.state, needed] = executable
-        stream, size = private.current_stream(self._index), executable.program.workspace
-        room = size and private.reserve(size, stream)
+        if (plan := self._plans.get(needed)) is None:
+            owner: Any = weakref.proxy(self)  # no cycle, so a dropped model is freed at once
+            plan = self._plans[needed] = Plan.of(
+                "fused", lambda: owner._program(needed), _SIGHTINGS
+            )
+        stream = private.current_stream(self._index)
+        room = plan.workspace and private.reserve(plan.workspace, stream)
         try:
-            if stream and is_capturing(stream):
-                current_capture(stream).kept.append(executable)
-                executable.launch(stream, (room, *at))
-            else:
-                executable.run(stream, (room, *at))
+            plan.launch(stream, (room, *at))
         finally:
             if room:
                 private.free(room)
@@ -211,7 +215,7 @@ _apply = private.bare_apply(_Node)  # transforms never get here
 
 def fuse(
     forward: Runner,
-    prepared: dict[str, Prepared],
+    plans: dict[str, Plan],
     theirs: frozenset[str],
     x: Tensor,
     w: Tensor,
@@ -229,4 +233,4 @@ def fuse(
         and 2 * w.numel() < INDEX_LIMIT
         and (bias is None or bias.dtype == w.dtype)
     )
-    return Fused(forward, prepared, theirs, x, w, other) if fits else None
+    return Fused(forward, plans, theirs, x, w, other) if fits else None

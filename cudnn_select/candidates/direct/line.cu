@@ -16,7 +16,7 @@ KERNEL line(Operands o, Line s) {
     const auto weight = [&](int t) { return read_as<WEIGHTS>(o.other, s.flip ? last - t : t); };
     const auto pixel = [&](int t) {
         const int at = within(first + t, s.size.value);
-        return at < 0 ? fill_of(o) : read_as<IMAGE>(o.in, (outer * s.size.value + at) * s.inner.value + inner);
+        return at < 0 ? fill_of(o).at[0] : read_as<IMAGE>(o.in, (outer * s.size.value + at) * s.inner.value + inner);
     };
     bool even = s.taps % 2, odd = even;
     for (int t = 0; t < s.taps / 2; ++t) {
@@ -29,5 +29,5 @@ KERNEL line(Operands o, Line s) {
         const Real value = even ? pixel(t) + pixel(last - t) : odd ? pixel(t) - pixel(last - t) : pixel(t);
         sum = add_product(sum, value, weight(t));
     }
-    write_whole(o.out, i, sum);
+    write_as<RESULT>(o.out, i, sum);
 }

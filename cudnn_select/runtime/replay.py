@@ -12,9 +12,9 @@ from typing import Any
 from ..lowlevel.driver import relaxed_capture
 from ..lowlevel.native import Native
 from ..policy import OFF
-from ..runtime import capture, threads
-from ..runtime.context import Context
-from ..runtime.cuda import cupy
+from . import capture, threads
+from .context import Context
+from .cuda import cupy
 
 VARIABLE = "CUDNN_SELECT_REPLAY"
 #: In the whole process.

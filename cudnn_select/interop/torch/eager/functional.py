@@ -8,18 +8,18 @@ from typing import Any
 
 from torch.compiler import is_compiling
 
-from ...tuning.algo import DEFAULT, AlgoArgument
-from ...tuning.cache import Cache
-from . import operator
-from .calls import Arguments, Ints, kind_of, pytorchs
-from .routes import FUNCTIONS_SEEN, Route, keep, route_for
-from .task import Settings, Tensor
+from ....table import Table
+from ....tuning.algo import DEFAULT, AlgoArgument
+from ....tuning.cache import Cache
+from ..calls import Arguments, Ints, kind_of, pytorchs
+from ..compiler import operator
+from ..task import Settings, Tensor
+from .routes import FUNCTIONS_SEEN, Route, route_for
 
 #: What `kind_of` and hashing its result raise for calls that have no route.
 NO_KIND = TypeError, AttributeError, RuntimeError
 
-_MOST_ROUTES = 1024
-_routes: dict[object, Route] = {}
+_routes: Table[object, Route] = Table(1024)
 
 
 def hashable(values: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -54,8 +54,8 @@ def _find(x: Tensor, w: Tensor, bias: Tensor | None, given: tuple[Any, ...]) -> 
     arguments, settings = Arguments(*hashable(given[:7])), Settings.of(*given[7:])
     if key is None:
         return None
-    route = route_for((x, w, bias), arguments, settings, FUNCTIONS_SEEN, contested=False)
-    return route and keep(_routes, key, route, _MOST_ROUTES)
+    route = route_for((x, w, bias), arguments, settings, FUNCTIONS_SEEN, compared=False)
+    return route and _routes.put(key, route)
 
 
 def _ordinary(rank: int) -> Callable[..., Tensor]:

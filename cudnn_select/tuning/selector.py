@@ -7,43 +7,34 @@ import functools
 import itertools
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 
-from ..candidates.candidate import Builder, Candidate
-from ..candidates.cudnn.classic import ClassicAlgorithm, ranked_algorithms
-from ..candidates.families import in_cudnn_order, safer_than
+from ..candidates.builder import Builder
+from ..candidates.cudnn.ranking import like, safer_than
+from ..candidates.kind import Candidate
 from ..candidates.lowering import lower_within_limit
-from ..candidates.registry import known, with_repair
+from ..candidates.registry import known
+from ..candidates.repairing import with_repair
+from ..candidates.rewrites.repair import RepairZeros
 from ..errors import CudnnError, OutOfMemoryError, UnsupportedError, WrongResultError, warn_once
 from ..lowlevel.driver import relaxed_capture
 from ..policy import Policy
 from ..problem import Problem
-from ..program.epilogue import Epilogue
 from ..program.executable import Executable
 from ..program.steps import Flaw, Program
 from ..runtime.capture import capture_kind
 from ..runtime.context import current_context
-from ..runtime.cuda import cupy
+from ..runtime.cuda import on_device
 from .cache import Cache
 from .checking.gate import Gate
 from .choice import WRONG, Choice, Origin, Trial
-from .ranking import Ranking
+from .plan import Plan
+from .ranking import Effort, Ranking
 from .store.format1 import Key
 
-#: Calls that a stopgap serves before we see whether memory has come free.
-RETRY_AFTER = 1000
-
+_LONGEST = 7 * 24 * 3600.0  # seconds; timeouts overflow not far beyond
 _REFUSALS = UnsupportedError, CudnnError
-
-
-@dataclass(frozen=True)
-class Ready:
-    """A choice that this thread can run."""
-
-    choice: Choice
-    executable: Executable
-    review_after: int | None = None  # calls after which to choose again
 
 
 def warn_of_memory(problem: Problem, remedy: str) -> None:
@@ -64,9 +55,10 @@ def _after_each(
             yield from untried([added.pop()])
 
 
-class Audition:
-    def __init__(self, problem: Problem, epilogue: Epilogue, policy: Policy, cache: Cache) -> None:
-        self.problem, self.epilogue, self.policy, self.cache = problem, epilogue, policy, cache
+class Selector:
+    def __init__(self, problem: Problem, policy: Policy, cache: Cache) -> None:
+        """It chooses for the typical problem, and its plans run the `exact` one."""
+        self.exact, self.problem, self.policy, self.cache = problem, problem.typical, policy, cache
         self.context = context = current_context()
         capture = capture_kind(context.stream)
         self.builder = Builder(context.handle, context.hardware, policy, cache.plans, capture)
@@ -76,45 +68,70 @@ class Audition:
     def key(self) -> Key:
         return Key.of(self.problem, self.policy, self.context.hardware)
 
-    def gate(self) -> Gate:
-        return Gate(self.problem, self.key, self.policy, self.cache.verdicts)
+    def effort(self, seconds: float, exhaustive: bool = False) -> Effort:
+        policy = self.policy
+        return Effort(
+            min(seconds, _LONGEST), policy.workspace_limit, exhaustive, frugal=policy.frugal
+        )
 
-    def executable(self, candidate: Candidate, epilogue: Epilogue | None = None) -> Executable:
+    def gate(self) -> Gate:
+        return Gate(self.problem, self.key, self.policy, self.cache.log)
+
+    def executable(self, candidate: Candidate, p: Problem | None = None) -> Executable:
         """Raises UnsupportedError or CudnnError unless it can run within the policy."""
-        p, epilogue, shared = self.problem, epilogue or self.epilogue, self.context.executables
-        key = p, candidate, epilogue, self.policy.numerics(p.dtype), self.policy.workspace_limit
+        p, shared = p or self.exact, self.context.executables
+        key = p, candidate, self.policy.numerics(p.dtype), self.policy.workspace_limit
         found: Executable | None = shared.get(key)
         if found is None:
-            program = lower_within_limit(candidate, p, epilogue, self.builder)
+            program = lower_within_limit(candidate, p, self.builder)
             found = shared[key] = Executable(program, self.context, replay=True)
         return found
 
+    def plan(self, choice: Choice, candidate: Candidate, executable: Executable) -> Plan:
+        stated = self.exact, self.policy, self.cache
+        return Plan(choice, executable, lambda: Selector(*stated).executable(candidate))
+
+    def _chosen(
+        self,
+        candidate: Candidate,
+        executable: Executable,
+        trial: Trial,
+        origin: Origin,
+        dropped: Iterable[Trial] = (),
+    ) -> Plan:
+        program = executable.program
+        trial = replace(trial, workspace=program.workspace, notes=program.notes)
+        choice = Choice(trial.name, program.workspace, trial.time, origin, (trial, *dropped))
+        return self.plan(choice, candidate, executable)
+
     def _flaw(self, gate: Gate, candidate: Candidate, program: Program) -> Flaw | None:
         """Raises OutOfMemoryError if it cannot be checked."""
-        if self.capturing and not ((verdict := gate.known(candidate, program)) and verdict.stands):
+        if self.capturing and not gate.is_settled(candidate, program):
             # Nothing may wait for a captured stream, nor borrow the handle that serves it.
             with ThreadPoolExecutor(1) as aside:
                 return aside.submit(self._flaw_aside, candidate, program).result()
-        trial = Epilogue.trial(self.problem)
-        return gate.flaw(candidate, program, functools.partial(self.executable, candidate, trial))
+
+        return gate.flaw(
+            candidate, program, functools.partial(self.executable, candidate, self.problem)
+        )
 
     def _flaw_aside(self, candidate: Candidate, program: Program) -> Flaw | None:
-        device = cupy().cuda.Device(self.context.device)
+
         # The stream comes first: cuDNN cannot even be set to the default one during a capture.
-        with device, relaxed_capture(), self.context.private_stream:
-            audition = Audition(self.problem, self.epilogue, self.policy, self.cache)
-            audition.builder.capture = self.builder.capture
-            with audition.gate() as gate:
-                return audition._flaw(gate, candidate, program)
+        with on_device(self.context.device), relaxed_capture(), self.context.private_stream:
+            selector = Selector(self.exact, self.policy, self.cache)
+            selector.builder.capture = self.builder.capture
+            with selector.gate() as gate:
+                return selector._flaw(gate, candidate, program)
 
     def _is_known(self, gate: Gate, candidate: Candidate) -> bool:
         """This loads no kernel, for which there may be no room."""
         with contextlib.suppress(*_REFUSALS, OutOfMemoryError):
-            program = lower_within_limit(candidate, self.problem, self.epilogue, self.builder)
-            return gate.known(candidate, program) is not None
+            program = lower_within_limit(candidate, self.exact, self.builder)
+            return gate.finding(candidate, program) is not None
         return False
 
-    def first_fit(self, entrants: Iterable[tuple[Candidate, Trial]], origin: Origin) -> Ready:
+    def first_fit(self, entrants: Iterable[tuple[Candidate, Trial]], origin: Origin) -> Plan:
         """The first that runs and passes the check. Its ranking also has those that did not.
 
         Failing that, one that could not be checked, or else the least imprecise.
@@ -140,11 +157,13 @@ class Audition:
                     dropped.append(Trial.refused(trial.name, error))
                     continue
                 if flaw is None:
-                    ready = _ready(executable, replace(trial, checked=True), origin, dropped)
+                    plan = self._chosen(
+                        candidate, executable, replace(trial, checked=True), origin, dropped
+                    )
                     return (
-                        self._for_now(ready, "running a candidate that needs less")
+                        self._for_now(plan, "running a candidate that needs less")
                         if unchecked
-                        else ready
+                        else plan
                     )
                 dropped.append(replace(trial, dropped=flaw.reason, checked=False, notes=(WRONG,)))
                 if not flaw.wrong:
@@ -157,7 +176,8 @@ class Audition:
             flaw, candidate, trial = min(imprecise, key=lambda each: each[0].error)
             self._warn_of(flaw, f"nothing is as precise as promised, so {candidate.name} runs")
             others = [each for each in dropped if each.name != trial.name]
-            return _ready(self.executable(candidate), replace(trial, checked=False), origin, others)
+            trial = replace(trial, checked=False)
+            return self._chosen(candidate, self.executable(candidate), trial, origin, others)
         raise self._nothing_runs(dropped)
 
     def _with_safer(
@@ -172,19 +192,20 @@ class Audition:
 
     def _unchecked(
         self, entrants: Iterable[tuple[Candidate, Trial]], origin: Origin, dropped: list[Trial]
-    ) -> Ready:
+    ) -> Plan:
         """The first that can be loaded: cuBLAS and our kernels need room for that. Bars hold."""
         for each, its in self._with_safer(entrants):
             with contextlib.suppress(*_REFUSALS, OutOfMemoryError):
                 if not (executable := self.executable(each)).program.suspect:
                     return self._for_now(
-                        _ready(executable, its, origin, dropped), "its choice is not checked yet"
+                        self._chosen(each, executable, its, origin, dropped),
+                        "its choice is not checked yet",
                     )
         raise OutOfMemoryError(f"the GPU has no room to prepare the {self.problem}")
 
-    def _for_now(self, ready: Ready, remedy: str) -> Ready:
+    def _for_now(self, plan: Plan, remedy: str) -> Plan:
         warn_of_memory(self.problem, remedy)
-        return replace(ready, review_after=RETRY_AFTER)
+        return plan.for_now()
 
     def _warn_of(self, flaw: Flaw, what: str) -> None:
         warn_once(f"{what} {self.problem}", f"for the {self.problem}, {what}, though {flaw.reason}")
@@ -206,39 +227,34 @@ class Audition:
             return executable, suspect, False
         return executable, flaw or (suspect and suspect._replace(wrong=False)), True
 
-    def pinned(self, candidate: Candidate) -> Ready:
+    def pinned(self, candidate: Candidate) -> Plan:
         """Programs rely on their pins, so only one that is plainly wrong is refused."""
-        name = candidate.name
+        pin = candidate
         try:
             executable, flaw, checked = self._as_pinned(candidate)
             # Doubting zeros is slow on masked data, so only a pin gets that, and as a last resort.
-            for repaired in filter(None, (with_repair(candidate), with_repair(candidate, True))):
+            for repaired in filter(None, (with_repair(pin), with_repair(pin, RepairZeros))):
                 if flaw and (flaw.wrong or flaw.repairable):
                     with contextlib.suppress(*_REFUSALS):
                         if (mended := self._as_pinned(repaired))[1] is None:
-                            name, (executable, flaw, checked) = repaired.name, mended
+                            candidate, (executable, flaw, checked) = repaired, mended
             if flaw and flaw.wrong:
                 raise WrongResultError(flaw.reason)
         except OutOfMemoryError:
             raise
         except _REFUSALS as error:
-            refusal = self._nothing_runs([Trial(name, dropped=str(error))])
-            others = "".join(f"\n  {name}" for name in self._alternatives(candidate))
+            refusal = self._nothing_runs([Trial(pin.name, dropped=str(error))])
+            others = "".join(f"\n  {name}" for name in self._alternatives(pin))
             raise UnsupportedError(f"{refusal}\nThese can run it:{others or ' none'}") from None
         if flaw:
-            self._warn_of(flaw, f"the pin {name} runs")
-        ready = _ready(executable, Trial(name, checked=checked and not flaw), "pinned", [])
-        return ready if checked else self._for_now(ready, "its pin is not checked yet")
+            self._warn_of(flaw, f"the pin {candidate.name} runs")
+        trial = Trial(candidate.name, checked=checked and not flaw)
+        plan = self._chosen(candidate, executable, trial, "pinned")
+        return plan if checked else self._for_now(plan, "its pin is not checked yet")
 
     def _alternatives(self, pin: Candidate) -> list[str]:
         """A few candidates that can run, those most like the pin first."""
-        p, builder = self.problem, self.builder
-        groups = [in_cudnn_order(p, builder, chain) for chain in dict.fromkeys([pin.rewrites, ()])]
-        if isinstance(pin.solver, ClassicAlgorithm) and not p.number.complex:
-            with contextlib.suppress(*_REFUSALS):
-                groups.insert(
-                    0, iter([Candidate((), each) for each in ranked_algorithms(p, builder)])
-                )
+        groups = like(pin, self.problem, self.builder)
 
         def runs(candidate: Candidate) -> bool:
             with contextlib.suppress(*_REFUSALS):
@@ -247,23 +263,16 @@ class Audition:
 
         return [c.name for group in groups for c in itertools.islice(filter(runs, group), 8)]
 
-    def from_ranking(self, ranking: Ranking, origin: Origin) -> Ready | None:
+    def from_ranking(self, ranking: Ranking, origin: Origin) -> Plan | None:
         """The first of a ranking that fits the limit and passes."""
-        trials = ranking.for_today()
+        trials = ranking.trials
         fitting = (t for t in trials if not t.dropped and self.policy.fits(t.workspace or 0))
         entrants = ((each, trial) for trial in fitting if (each := known(trial.name)))
         try:
-            ready = self.first_fit(entrants, origin)
+            plan = self.first_fit(entrants, origin)
         except UnsupportedError:
             return None
-        seen = {trial.name: trial for trial in ready.choice.ranking}
+        seen = {trial.name: trial for trial in plan.choice.ranking}
         whole = tuple(seen.pop(trial.name, trial) for trial in trials)
-        return replace(ready, choice=replace(ready.choice, ranking=(*seen.values(), *whole)))
-
-
-def _ready(executable: Executable, trial: Trial, origin: Origin, dropped: list[Trial]) -> Ready:
-    program = executable.program
-    trial = replace(trial, workspace=program.workspace, notes=program.notes)
-    return Ready(
-        Choice(trial.name, program.workspace, trial.time, origin, (trial, *dropped)), executable
-    )
+        plan.choice = replace(plan.choice, ranking=(*seen.values(), *whole))
+        return plan

@@ -10,16 +10,18 @@ from typing import NamedTuple
 
 import torch
 
+from ...fusion import Bias, Residual
 from ...problem import Shape, dense_strides
+from ...tuning import progress
 from ...tuning.search import timer
 from ...tuning.search.timer import Timing
 from ...tuning.timed import SEARCHING
-from . import private, progress, runner
+from . import private, runner
 from .runner import Runner
 from .task import Tensor
 
 
-class Rival(NamedTuple):
+class Baseline(NamedTuple):
     """Eager PyTorch adds its bias itself. Inductor spends a `share` of a pass on the epilogue."""
 
     channels_last: bool
@@ -46,42 +48,46 @@ def _viewed(values: Tensor, shape: Shape, channels_last: bool) -> Tensor:
     return values.as_strided(shape, dense_strides(shape, channels_last))
 
 
-def _times(ours: Runner, rival: Rival) -> tuple[Timing, Timing]:
+def _times(ours: Runner, baseline: Baseline) -> tuple[Timing, Timing]:
     """Each side allocates its result, so that no more is held than PyTorch's operator needs."""
     task, shapes = ours.task, ours.shapes
     values = [_random(ours, shape) for shape in shapes[:2]]
     (a, b), (their_a, their_b) = (
         [_viewed(*each, last) for each in zip(values, shapes, strict=False)]
-        for last in (task.spec.channels_last, rival.channels_last)
+        for last in (task.spec.channels_last, baseline.channels_last)
     )
-    bias = _random(ours, shapes[2][1:2]) if task.bias else None
-    added, like, count = _random(ours, shapes[2]) if task.residual else None, None, prod(shapes[2])
+    bias = _random(ours, shapes[2][1:2]) if Bias in task.fusion else None
+    added, like, count = (
+        _random(ours, shapes[2]) if Residual in task.fusion else None,
+        None,
+        prod(shapes[2]),
+    )
     if task.pass_ != "forward":  # only its shape and order are read
         roomy = next((each for each in values if len(each) >= count), None)
         like = _viewed(
-            a.new_empty(count) if roomy is None else roomy, shapes[2], rival.channels_last
+            a.new_empty(count) if roomy is None else roomy, shapes[2], baseline.channels_last
         )
-    launch = functools.partial(runner.launch, ours.prepared(), task.device, a, b)
+    launch = functools.partial(runner.launch, ours.plan(), task.device, a, b)
     calls: dict[str, Callable[[], object]] = {
         "ours": lambda: launch(a.new_empty(count), bias, added),
-        "theirs": ours.theirs(their_a, their_b, bias if rival.share is None else None, like),
+        "theirs": ours.theirs(their_a, their_b, bias if baseline.share is None else None, like),
     }
-    if rival.share:
+    if baseline.share:
         calls["pass"] = lambda: (
             a.new_empty(count).relu_() if added is None else a.new_empty(count).add_(added)
         )
-    times = race(calls, ours.prepared().choice.time)
-    more = (each * (rival.share or 0) for each in times.get("pass", (0, 0)))
+    times = race(calls, ours.plan().choice.time)
+    more = (each * (baseline.share or 0) for each in times.get("pass", (0, 0)))
     return Timing(*map(sum, zip(times["theirs"], more, strict=True))), times["ours"]
 
 
-def measure(ours: Runner, rival: Rival) -> tuple[Timing, Timing]:
+def measure(ours: Runner, baseline: Baseline) -> tuple[Timing, Timing]:
     """Their time and ours, on tensors of our own."""
     with (
         SEARCHING,
-        progress.tuning(ours.task),
+        progress.display.tuning(ours.binding.problem),
         runner.as_host(ours.task.device),
         torch.no_grad(),
         torch.autocast(private.DEVICE, enabled=False),
     ):
-        return _times(ours, rival)
+        return _times(ours, baseline)

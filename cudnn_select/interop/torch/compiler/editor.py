@@ -1,0 +1,38 @@
+"""Adds nodes to a graph that Inductor has already traced."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from . import inductor
+from .nodes import aten, prims, value
+
+
+class Editor:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.placed: dict[Node, bool] = {}  # our operators, and whether they have channels last
+        self.successors: dict[Node, Node] = {}
+
+    def emit(self, target: Callable[..., Any], *arguments: Any) -> Node:
+        node = self.graph.call_function(target, map_arg(arguments, self._current))
+        node.meta["val"] = inductor.faked(target, *map_arg(node.args, value))
+        return node
+
+    def _current(self, node: Node) -> Node:
+        return self.successors.get(node, node)
+
+    def cast(self, node: Node, dtype: torch.dtype) -> Node:
+        return (
+            node
+            if value(node).dtype == dtype
+            else self.emit(prims.convert_element_type.default, node, dtype)
+        )
+
+    def along(self, node: Node, axis: int, rank: int) -> Node:
+        return self.emit(aten.reshape.default, node, [-1 if i == axis else 1 for i in range(rank)])

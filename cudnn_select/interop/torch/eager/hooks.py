@@ -1,0 +1,297 @@
+"""How an accelerated module's convolutions get to us, with its class left as it is.
+
+PyTorch's ordinary layers pass theirs through `_conv_forward`, which we set on the instance. Any
+other module may call the functions itself, so hooks put a function mode around its forward. They
+are taken off again if its first call makes no such call.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.compiler import is_compiling
+
+from ....table import Table
+from ....tuning.plan import Countdown
+from .. import private
+from ..calls import PYTORCHS, Arguments, Convolver, kind_of
+from ..task import Settings, Tensor
+from . import patches
+from .functional import NO_KIND, hashable
+from .mode import SHY, names_a_convolution, per_thread, wants_the_mode
+from .routes import Route, is_first, route_for
+
+ATTRIBUTE = "_cudnn_select"
+
+_ORDINARY = nn.Conv1d, nn.Conv2d, nn.Conv3d
+_MOST_SHARED, _MOST_OWN = 1024, 64  # routes
+_TAKEN_ON_TRUST = 256  # calls
+_CROWDING = 2**25  # bytes
+
+
+class Accelerator:
+    """What the modules of one model share. A copy has only the arguments."""
+
+    def __init__(self, *arguments: Any) -> None:
+        self.settings = Settings.of(*arguments)
+        #: What a saved model has in its place, once for all its modules.
+        self.saved = {"arguments": arguments}
+        self.routes: Table[object, Route] = Table(_MOST_SHARED)
+        #: Whether steps are left to PyTorch, by whether gradients are on, as `trial` has found.
+        self.rests: dict[bool, bool] = {}
+        #: During a trial: the side that is being timed, and the kinds of step that have run.
+        self.forced: bool | None = None
+        self.tried: set[bool] = set()
+
+    def is_resting(self) -> bool:
+        if self.forced is not None:
+            self.tried.add(torch.is_grad_enabled())
+            return self.forced
+        # A graph's replay costs the host nothing.
+        return self.rests.get(torch.is_grad_enabled(), False) and not private.is_capturing()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Accelerator, self.saved["arguments"]
+
+
+_hooking = threading.Lock()
+
+
+class Hook(patches.Watcher):
+    """Our hold on one module. That owns it, so a model is freed as soon as it is dropped."""
+
+    def __init__(self, module: nn.Module, accelerator: Accelerator) -> None:
+        self.accelerator, self.calls_directly = accelerator, False
+        self.rank = next((i for i, each in enumerate(_ORDINARY, 1) if isinstance(module, each)), 0)
+        self._geometry = patches.geometry_of(module) if self.rank else None
+        self._start(module)
+
+    def _start(self, module: nn.Module) -> None:
+        self._module: Callable[[], Any] = weakref.ref(module)
+        self.routes: Table[object, Route] = Table(_MOST_OWN)
+        self._seen: Table[object, bool] = Table(1024)
+        self._left: Table[object, Countdown] = Table(_MOST_OWN)
+        self._inside: set[int] | None = set()  # threads; None once the hooks are off
+
+    @property
+    def module(self) -> Any:
+        return self._module()
+
+    def __getstate__(self) -> dict[str, Any]:
+        names = "module", "accelerator", "calls_directly", "rank", "_geometry"
+        return {name: getattr(self, name) for name in names}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._start(state.pop("module"))
+        if state.pop("parked", False):  # release 0.2 saved it at rest, without its hooks
+            patches.once_loaded(self.module, self._hook)
+        vars(self).update({"_geometry": None} | state)
+
+    def attach(self, root: bool = False) -> None:
+        module, own, kind = self.module, vars(self.module), type(self.module)
+        own[ATTRIBUTE] = self
+        own.setdefault("__prepare_scriptable__", self.unaccelerated)
+        own.setdefault("__getstate__", self.state)
+        watches = (root and bool(patches.children(module))) or "forward" in own
+        watches |= not (kind.forward.__module__ or "").startswith("torch.nn.")
+        if self.rank and kind._conv_forward is _ORDINARY[self.rank - 1]._conv_forward:
+            watches |= own.setdefault("_conv_forward", self.conv_forward) != self.conv_forward
+        else:
+            watches |= isinstance(module, (patches.CONV_LAYER, *SHY))
+        if watches and private.uncompiled(module) is module:
+            self._hook()
+
+    def _hook(self) -> None:
+        patches.drop_hooks(self.module)
+        patches.add_hooks(self.module, self.before, self.after)
+
+    def state(self) -> Any:
+        kind: Any = type(self.module)
+        state = kind.__getstate__(self.module)
+        return _State(state, self) if type(state) is dict else state
+
+    def unaccelerated(self) -> Any:
+        """What torch.jit.script compiles: a plain model with the same tensors."""
+        copies: dict[int, Any] = {}
+
+        def plain(module: Any) -> Any:
+            if module is None or isinstance(module, patches.SCRIPTED):
+                return module
+            if id(module) not in copies:
+                detach(copy := copies.setdefault(id(module), patches.shallow_copy(module)))
+                children = patches.children(copy)
+                children.update({name: plain(child) for name, child in children.items()})
+            return copies[id(module)]
+
+        model = plain(self.module)
+        return getattr(model, "__prepare_scriptable__", lambda: model)()
+
+    def conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if (layer := self._module()) is None:  # a clone of its __dict__ has outlived it
+            layer = self._geometry
+        if private.is_being_compiled():
+            plain: Callable[..., Tensor] = _ORDINARY[self.rank - 1]._conv_forward
+            return plain(layer, input, weight, bias)
+        if (mode := per_thread.mode).entered and mode.watched[-1:] != [None]:
+            mode.watched.append(None)
+            mode.follow()
+            try:
+                return self.conv_forward(input, weight, bias)
+            finally:
+                mode.watched.pop()
+                mode.follow()
+        padding = layer.padding
+        if layer.padding_mode != "zeros":
+            input, padding = F.pad(input, patches.side_padding(layer), layer.padding_mode), 0
+        stride, dilation, groups = layer.stride, layer.dilation, layer.groups
+        if not (self.accelerator.is_resting() or self._leaves(input)):
+            given = self.rank, False, stride, padding, dilation, groups, 0
+            if run := self.find(input, weight, bias, given):
+                return run(input, weight, bias)
+        return PYTORCHS[0][self.rank - 1](input, weight, bias, stride, padding, dilation, groups)
+
+    def _leaves(self, x: Any) -> bool:
+        """Whether such a call was PyTorch's lately. That is always right, so a rough key does."""
+        if not self._left or type(x) is not Tensor or x.is_nested:
+            return False
+        trust = self._left.get(_rough(x))
+        if trust is None or not trust.uses_left:
+            return False
+        trust.uses_left -= 1
+        return True
+
+    def before(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        if private.is_being_compiled() or private.is_tracing():
+            return
+        mode = per_thread.mode
+        # An interrupt skips the other hook, which leaves us on the list.
+        if hook_of(module) is not self or self in mode.watched or self.accelerator.is_resting():
+            return
+        with _hooking:
+            if self._inside is None:  # another thread has just unhooked it
+                return
+            self._inside.add(threading.get_ident())
+        mode.watched.append(self)
+        mode.follow()
+
+    def after(self, module: Any, args: object, result: object) -> None:
+        if is_compiling() or self not in (mode := per_thread.mode).watched:
+            return
+        del mode.watched[mode.watched.index(self) :]
+        mode.follow()
+        if isinstance(module, SHY):
+            is_idle = not any(wants_the_mode(each) for each in mode.watched)
+        else:
+            is_idle = not (self.calls_directly or names_a_convolution(module.__class__))
+        is_idle &= result is not None
+        with _hooking:
+            assert self._inside is not None
+            self._inside.discard(threading.get_ident())
+            if is_idle and not self._inside:
+                self._inside = None
+                patches.drop_hooks(module)
+        while mode.postponed and not mode.watched:
+            comparison = mode.postponed.pop(0)
+            if result is not None:
+                comparison()
+
+    def find(self, x: Any, w: Any, bias: Any, given: tuple[Any, ...]) -> Convolver | None:
+        """What runs this call, if it is ours. `given` holds the `Arguments`."""
+        try:
+            route = self.routes.get(kind_of(x, w, bias, given))
+        except NO_KIND:
+            route = None
+        if route is None or not route.uses_left:
+            route = self._route(x, w, bias, hashable(given))
+            if route is None:
+                return None
+        route.uses_left -= 1
+        if route.run is None and route.uses_left < 0 and not route.reason:
+            self._left.put(_rough(x), Countdown().lasting(_TAKEN_ON_TRUST))
+        return route.run
+
+    def _route(self, x: Any, w: Any, bias: Any, given: tuple[Any, ...]) -> Route | None:
+        accelerator, key = self.accelerator, None
+        with contextlib.suppress(*NO_KIND):
+            route, key = accelerator.routes.get(kind := kind_of(x, w, bias, given)), kind
+        if key is None:
+            return None
+        if route is None or (not route.uses_left and route.review()):
+            arguments, settings = Arguments(*given), accelerator.settings
+            later = per_thread.mode.postponed if per_thread.mode.watched and _crowds(x) else None
+            route = route_for((x, w, bias), arguments, settings, self._seen, True, later)
+            if route is None:
+                return None
+            accelerator.routes.put(key, route)
+        for task in route.tasks:  # an equal layer may have made it
+            is_first(task, self._seen)
+        return self.routes.put(key, route)
+
+
+patches.never_compile_alone(Hook.before)
+patches.never_compile_alone(Hook.after)
+
+
+def _rough(x: Tensor) -> object:
+    return x.shape, x.dtype, torch.is_grad_enabled(), torch.is_autocast_enabled()
+
+
+def _crowds(x: Any) -> bool:
+    """Whether a comparison's copy would raise the peak of a call that keeps few activations."""
+    is_large = type(x) is Tensor and x.layout == torch.strided and x.nbytes > _CROWDING
+    return is_large and not torch.is_grad_enabled() and 4 * x.nbytes > torch.cuda.memory_allocated()
+
+
+def hook_of(module: nn.Module) -> Hook | None:
+    return vars(module).get(ATTRIBUTE)
+
+
+class _State(dict[str, Any]):
+    """A module's state, less what is bound to that module, since `copy.copy` takes it as it is.
+
+    A deep copy or a pickle of it has a call of `load` instead.
+    """
+
+    def __init__(self, whole: dict[str, Any], hook: Hook) -> None:
+        super().__init__(whole)
+        self._saved = _Saved((hook.module, hook.accelerator.saved, patches.is_watched(hook.module)))
+        _drop_ours(self)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return dict, (patches.without_hooks(self) | {ATTRIBUTE: self._saved},)
+
+
+class _Saved(tuple[Any, ...]):
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return load, tuple(self)
+
+
+def load(module: nn.Module, shared: dict[str, Any], watched: bool) -> None:
+    """Saved models name this, and nothing else of ours but a `Cache`."""
+    if "accelerator" not in shared:
+        shared["accelerator"] = Accelerator(*shared["arguments"])
+
+    def accelerate() -> None:
+        detach(module)
+        Hook(module, shared["accelerator"]).attach(root=watched)
+
+    patches.once_loaded(module, accelerate)
+
+
+def _drop_ours(attributes: dict[str, Any]) -> None:
+    attributes.pop(ATTRIBUTE, None)
+    for name in ("_conv_forward", "__prepare_scriptable__", "__getstate__"):
+        if isinstance(getattr(attributes.get(name), "__self__", None), Hook):
+            del attributes[name]
+
+
+def detach(module: nn.Module) -> None:
+    _drop_ours(vars(module))
+    patches.drop_hooks(module)
