@@ -49,6 +49,7 @@ def only_free(cp, size):
 
 def test_another_process_and_a_lower_limit_need_no_timing(tmp_path, searches):
     name = in_new_process(f"""
+        from cudnn_select.fusion import Fusion
         from cudnn_select.problem import Problem
         case = Case({HUNGRY!r})
         print(case.check(layer_for(case.p, cache=Cache({str(tmp_path)!r}), time_budget=0.3)).name)
@@ -237,7 +238,7 @@ def test_a_thread_that_ends_during_a_capture_does_not_spoil_it(cp):
 @pytest.mark.parametrize("kind", ["heuristic", "classic:get", "gemm", "transpose/", "split1/"])
 def test_each_kind_of_step_is_replayed(kind):
     said = in_new_process(f"""
-        from cudnn_select.program import replay
+        from cudnn_select.runtime import replay
         for pass_ in ("forward", "backward_data", "backward_filter"):
             case = Case(plain(pass_, kernel=1, pad=0, dtype="float16", bias=True))
             kind = {kind!r}

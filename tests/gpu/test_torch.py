@@ -233,7 +233,7 @@ def test_the_backward_pass_is_replayed_while_its_caller_waits():
     code = """
         import time, torch
         from cudnn_select.interop.torch import conv2d
-        from cudnn_select.program import replay
+        from cudnn_select.runtime import replay
 
         x, w = (torch.randn(8, 8, 3, 3, device="cuda", requires_grad=True) for _ in range(2))
         g = torch.ones(8, 8, 1, 1, device="cuda")
