@@ -83,8 +83,8 @@ def after_its_input_changes(x, w, z):
 
 def with_weights_that_change_between(x, w, z):
     y = F.conv1d(x, w * 2, padding=1)
-    z.mul_(3)
-    return F.conv1d(y, w * z[0, 0, 0], padding=1)
+    w[0].mul_(3)  # through a view, so that no edge of the graph orders the next read after it
+    return F.conv1d(y, w * 5, padding=1)
 
 
 @pytest.mark.parametrize("function", [after_its_input_changes, with_weights_that_change_between])
