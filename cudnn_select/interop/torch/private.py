@@ -36,7 +36,7 @@ synchronize = torch.cuda.synchronize
 is_tracing = _unwrapped("_is_tracing")
 cudnn_is_on = _unwrapped("_get_cudnn_enabled")
 has_storage = _unwrapped("_has_storage")
-_dynamo_is_watching = getattr(_C._dynamo.eval_frame, "get_eval_frame_callback", bool)
+dynamo_is_watching = getattr(_C._dynamo.eval_frame, "get_eval_frame_callback", bool)
 #: Takes a shape, strides and a dtype, and allocates on the current GPU without the dispatcher.
 empty: Callable[..., torch.Tensor] = _C._dynamo.guards._empty_strided_cuda
 
@@ -73,7 +73,7 @@ def is_transformed() -> bool:
 
 def is_being_compiled() -> bool:
     """Whether this call is within a compiled one, even in a frame that Dynamo leaves alone."""
-    return torch.compiler.is_compiling() or bool(_dynamo_is_watching())
+    return torch.compiler.is_compiling() or bool(dynamo_is_watching())
 
 
 def _waits_for_this_backward(frame: FrameType) -> bool:

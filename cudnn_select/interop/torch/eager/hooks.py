@@ -16,7 +16,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from ....table import Table
 from ....tuning.plan import Countdown
@@ -136,7 +136,7 @@ class Hook(patches.Watcher):
     def conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if (layer := self._module()) is None:  # a clone of its __dict__ has outlived it
             layer = self._geometry
-        if private.is_being_compiled():
+        if is_dynamo_compiling() or private.dynamo_is_watching():
             plain: Callable[..., Tensor] = _ORDINARY[self.rank - 1]._conv_forward
             return plain(layer, input, weight, bias)
         if (mode := per_thread.mode).entered and mode.watched[-1:] != [None]:
@@ -151,7 +151,8 @@ class Hook(patches.Watcher):
         if layer.padding_mode != "zeros":
             input, padding = F.pad(input, patches.side_padding(layer), layer.padding_mode), 0
         stride, dilation, groups = layer.stride, layer.dilation, layer.groups
-        if not (self.accelerator.is_resting() or self._leaves(input)):
+        # A layer that is left to PyTorch gains nothing to pay with, so it asks the least.
+        if not (self._leaves(input) or is_compiling() or self.accelerator.is_resting()):
             given = self.rank, False, stride, padding, dilation, groups, 0
             if run := self.find(input, weight, bias, given):
                 return run(input, weight, bias)
