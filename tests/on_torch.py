@@ -10,7 +10,6 @@ import pytest
 from reference import TOLERANCE
 
 from cudnn_select.calls.binding import Binding
-from cudnn_select.interop.torch.eager.fused import Fused
 from cudnn_select.problem import PASSES
 from cudnn_select.runtime.cuda import missing_gpu
 from cudnn_select.tuning.cache import shared_cache
@@ -61,6 +60,7 @@ def forget():
 
 def launches(patch):
     """A list that gets the problem of each pass that our code queues."""
+    from cudnn_select.interop.torch.eager.fused import Fused
 
     ran, choose, launch, queue = [], Binding.choose, Plan.launch, Fused._queue
 

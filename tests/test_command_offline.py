@@ -200,7 +200,9 @@ def test_an_empty_cache_does_not_replace_a_good_export(tmp_path, exists):
 def test_an_import_into_a_folder_that_cannot_be_written_says_so(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(cudnn_select.CudnnSelectError, match="cannot change the cache"):
-        cudnn_select.Cache(tmp_path / "file").merge(Path(__file__).parent / "released/export.json")
+        cudnn_select.Cache(tmp_path / "file").merge(
+            Path(__file__).parent / "released/0.1/export.json"
+        )
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,6 @@ import pytest
 from on_gpu import offline_builder, plain
 
 from cudnn_select.candidates import guess
-from cudnn_select.candidates.cudnn.ranking import as_cudnn_ranks
 from cudnn_select.candidates.lowering import lower
 from cudnn_select.candidates.rewrites.fold import Fold
 from cudnn_select.problem import PASSES
@@ -80,8 +79,7 @@ def test_groups_are_not_folded_without_tensor_cores(pass_):
 
 
 def test_a_long_grouped_kernel_gets_tensor_cores():
-    """For wav2vec2's positional convolution, cuDNN's own first choice has none."""
+    """For wav2vec2's positional convolution, the first choice of cuDNN 9.19 has none."""
     p = plain(n=8, c=768, k=768, groups=16, size=(499,), kernel=128, pad=64, dtype="float16")
     rules = offline_builder()
-    candidates = (next(each(p, rules)) for each in (as_cudnn_ranks, guess.likeliest))
-    assert ["TENSOR_CORE" in lower(each, p, rules).notes for each in candidates] == [False, True]
+    assert "TENSOR_CORE" in lower(next(guess.likeliest(p, rules)), p, rules).notes
