@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import copy
 import gc
+import itertools
 import json
 import statistics
 import time
@@ -16,7 +17,8 @@ from typing import Annotated, Any
 
 import torch
 import typer
-from networks import JOBS, MAIN, Job
+from decoders import WanStep
+from networks import JOBS, MAIN, OTHERS, Job
 
 from cudnn_select.interop.torch import accelerate, backend, report
 from cudnn_select.text import aligned
@@ -106,12 +108,14 @@ def race(steps: dict[str, Callable[[], None]], way: str) -> dict[str, Figures]:
 
 def build(job: Job, names: list[str]) -> dict[str, Side]:
     torch.manual_seed(0)
-    dtype = torch.float32 if job.trains else torch.float16
+    dtype = torch.float32 if job.trains else job.dtype
     model, x = job.build().to("cuda", dtype), torch.rand(job.shape, device="cuda", dtype=dtype)
     if x.dim() > 3 and not job.in_float32:
         order = torch.channels_last if x.dim() == 4 else torch.channels_last_3d
         model, x = model.to(memory_format=order), x.to(memory_format=order)
     model = model if job.trains else model.eval()
+    if isinstance(model, WanStep):
+        model.prime(x)
     return {name: Side(SIDES[name](copy.deepcopy(model)), x, job) for name in names}
 
 
@@ -161,11 +165,12 @@ def table(results: dict[str, dict[str, Figures]]) -> str:
                 (job, name, *cells, f"{f['first']:.2f}", f"{f['peak'] / 2**20:.0f}", *errors)
             )
     lines = [aligned(rows, "<<>>>>>>>>")]
-    for ours, theirs in PEERS.items():
-        if all(ours in results.get(job, ()) and theirs in results[job] for job in MAIN):
+    for jobs, (ours, theirs) in itertools.product((MAIN, OTHERS), PEERS.items()):
+        if all(ours in results.get(job, ()) and theirs in results[job] for job in jobs):
             for way in ("wall", "graph"):
-                gains = (results[job][ours][f"{way} gain"] for job in MAIN)
-                lines.append(f"{ours} over {theirs}, {way}: {statistics.geometric_mean(gains):.3f}")
+                gains = (results[job][ours][f"{way} gain"] for job in jobs)
+                mean = statistics.geometric_mean(gains)
+                lines.append(f"{ours} over {theirs}, {way}, {len(jobs)} models: {mean:.3f}")
     return "\n".join(lines)
 
 

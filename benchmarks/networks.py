@@ -8,16 +8,18 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from decoders import WanStep, flux
 from torch import Tensor, nn
 
 
 class Job(NamedTuple):
-    """Training is in float16 autocast and inference in float16, unless it is `in_float32`."""
+    """Training is in float16 autocast and inference in `dtype`, unless it is `in_float32`."""
 
     build: Callable[[], Any]
     shape: tuple[int, ...]
     trains: bool
     in_float32: bool = False
+    dtype: torch.dtype = torch.float16
 
 
 def convnext() -> Any:
@@ -85,6 +87,45 @@ def edsr() -> nn.Module:
 
     body = Residual(*(Residual(conv(), nn.ReLU(True), conv()) for _ in range(16)), conv())
     return nn.Sequential(conv(3), body, conv(k=256), nn.PixelShuffle(2), conv(k=3))
+
+
+class DenseBlock(nn.Module):
+    """Real-ESRGAN's: 64 channels that grow by 32."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.growing = nn.ModuleList(nn.Conv2d(64 + 32 * i, 32, 3, padding=1) for i in range(4))
+        self.last = nn.Conv2d(192, 64, 3, padding=1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        parts = [x]
+        for conv in self.growing:
+            joined = torch.cat(parts, 1) if len(parts) > 1 else x
+            parts.append(F.leaky_relu(conv(joined), 0.2, inplace=True))
+        return self.last(torch.cat(parts, 1)) * 0.2 + x  # type: ignore[no-any-return]
+
+
+def esrgan() -> nn.Module:
+    return nn.Sequential(*(DenseBlock() for _ in range(4)))
+
+
+def detector() -> nn.Module:
+    import timm
+
+    model = timm.create_model("cspdarknet53", act_layer="silu")
+    return nn.Sequential(model.stem, model.stages)
+
+
+def nnunet() -> Any:
+    from monai.networks.nets import DynUNet
+
+    return DynUNet(3, 1, 3, [3] * 4, [1, 2, 2, 2], [2] * 3, filters=[32, 64, 128, 256])
+
+
+def segresnet() -> Any:
+    from monai.networks.nets import SegResNet
+
+    return SegResNet(in_channels=4, out_channels=3, init_filters=16)
 
 
 class MambaBlock(nn.Module):
@@ -155,8 +196,18 @@ def restoration() -> nn.Module:
 
 _IMAGES = 8, 3, 512, 512
 
-#: The geometric mean is over these.
+#: Decoders, segmentation, restoration and detection. The first geometric mean is over these.
 MAIN = {
+    "flux": Job(flux, (1, 16, 128, 128), False, dtype=torch.bfloat16),
+    "wan21": Job(lambda: WanStep("2.1"), (1, 16, 1, 60, 104), False, dtype=torch.bfloat16),
+    "wan22": Job(lambda: WanStep("2.2"), (1, 48, 1, 44, 80), False, dtype=torch.bfloat16),
+    "nnunet": Job(nnunet, (2, 1, 128, 128, 128), True),
+    "esrgan": Job(esrgan, (1, 64, 540, 960), False),
+    "detector": Job(detector, (8, 3, 640, 640), False),
+    "resnet50": Job(lambda: torchvision_model("resnet50"), (64, 3, 224, 224), True),
+}
+#: Models with thin, depthwise or 1-D layers, or with epilogues to fuse. The second is over these.
+OTHERS = {
     "convnext_t": Job(convnext, (64, 3, 224, 224), True),
     "dncnn_inference": Job(dncnn, (8, 1, 256, 256), False),
     "dncnn": Job(dncnn, (8, 1, 256, 256), True),
@@ -164,14 +215,19 @@ MAIN = {
     "hifigan": Job(hifigan, (8, 400, 80), False),
     "edsr": Job(edsr, (16, 3, 128, 128), True),
     "mamba_block": Job(MambaBlock, (8, 2048, 768), True),
-    "ssim": Job(lambda: Ssim(_IMAGES), _IMAGES, True, in_float32=True),
     "unet3d": Job(Unet3d, (2, 1, 96, 96, 96), True),
 }
-JOBS = MAIN | {
-    "alexnet": Job(lambda: torchvision_model("alexnet").eval(), (128, 3, 224, 224), True),
-    "nf_resnet26": Job(nf_resnet, (32, 3, 224, 224), True),
-    "restoration": Job(restoration, (16, 1, 256, 256), True),
-    "resnet50_inference": Job(lambda: torchvision_model("resnet50"), (64, 3, 224, 224), False),
-    "resnet50_batch1": Job(lambda: torchvision_model("resnet50"), (1, 3, 224, 224), False),
-    "wav2vec2_encoder": Job(wav2vec2_encoder, (8, 160000), False),
-}
+JOBS = (
+    MAIN
+    | OTHERS
+    | {
+        "segresnet": Job(segresnet, (1, 4, 128, 128, 128), True),
+        "ssim": Job(lambda: Ssim(_IMAGES), _IMAGES, True, in_float32=True),
+        "alexnet": Job(lambda: torchvision_model("alexnet").eval(), (128, 3, 224, 224), True),
+        "nf_resnet26": Job(nf_resnet, (32, 3, 224, 224), True),
+        "restoration": Job(restoration, (16, 1, 256, 256), True),
+        "resnet50_inference": Job(lambda: torchvision_model("resnet50"), (64, 3, 224, 224), False),
+        "resnet50_batch1": Job(lambda: torchvision_model("resnet50"), (1, 3, 224, 224), False),
+        "wav2vec2_encoder": Job(wav2vec2_encoder, (8, 160000), False),
+    }
+)

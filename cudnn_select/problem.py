@@ -19,6 +19,7 @@ from .fusion import (
     Border,
     Factor,
     Fusion,
+    Pitch,
     Residual,
     Scale,
     Unrounded,
@@ -197,8 +198,13 @@ class Problem:
             return (self.k, self.c // self.groups, *self.kernel)
         return (self.n, self.k, *self.out_size)
 
+    def shape_in_memory(self, role: Role) -> Shape:
+        """That of the whole tensor, if this one is a slice of it."""
+        pitch = self.fusion.get(Pitch) if role == "x" else None
+        return (self.n, pitch.channels, *self.size) if pitch else self.shape(role)
+
     def strides(self, role: Role) -> Shape:
-        return dense_strides(self.shape(role), self.channels_last)
+        return dense_strides(self.shape_in_memory(role), self.channels_last)
 
     def elements(self, role: Role) -> int:
         return prod(self.shape(role))
@@ -236,6 +242,7 @@ class Problem:
             f"dilation {crossed(self.dilation)}" if max(self.dilation) > 1 else "",
             f"{self.groups} groups" if self.groups > 1 else "",
             f"{self.dtype} {'NHWC' if self.channels_last else 'NCHW'}",
+            f"x within {self.shape_in_memory('x')[1]} channels" if Pitch in self.fusion else "",
             "with a residual" if Residual in self.fusion else "",
             f"then {self.fusion.activation.name}" if Activation in self.fusion else "",
         ]

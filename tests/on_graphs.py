@@ -12,6 +12,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from cudnn_select.fusion import Bias, Residual
 from cudnn_select.interop.torch.compiler import plan, rewrite, sites
+from cudnn_select.interop.torch.runner import operator_of
 from cudnn_select.interop.torch.task import Settings, Task
 from cudnn_select.interop.torch.verdicts import Case, Verdict
 from cudnn_select.tuning.search.timer import Timing
@@ -44,7 +45,7 @@ class Graph:
             found = sites.sites_of(graph, False, Settings())
             self.decisions = plan.Planner(replayed).plan(graph, found, True, {})
             if taken := [each for each in self.decisions if each.taken]:
-                rewrite.rewrite(graph, taken, None)
+                rewrite.rewrite(graph, self.decisions, None)
         self.tasks = [each.task for each in taken]
 
     def __call__(self, *inputs):
@@ -58,7 +59,7 @@ class _WithPytorchsOperators(Interpreter):
         (x, w, *more), task = args[0], Task.parse(args[1])
         fusion, activation = task.fusion, task.fusion.activation
         bias = more[0] if Bias in fusion else None
-        y = fusion.alpha * torch.convolution(x, w, bias, *task.spec.geometry)
+        y = fusion.alpha * operator_of("forward", task.spec, x, w, bias, None)()
         y = y + more[-1] if Residual in fusion else y
         if activation.name == "leaky_relu":
             return F.leaky_relu(y, activation.slope)

@@ -10,7 +10,7 @@ from toy_solver import Toy
 from cudnn_select import Cache
 from cudnn_select.candidates import registry
 from cudnn_select.errors import CudnnSelectError
-from cudnn_select.fusion import Fusion
+from cudnn_select.fusion import Border, Fusion
 from cudnn_select.policy import Policy
 from cudnn_select.runtime.cuda import cupy
 from cudnn_select.tuning.modes import Tuner
@@ -70,6 +70,14 @@ def test_a_new_op_gets_a_kernel_of_its_own_beside_any_other_solver(rewrites, fus
     plan = run(BARE.replace(fusion=fusion), first_precompiled(BARE, rewrites), Cache(None))
     assert plan.choice.ranking[0].checked
     assert kernels(plan)[0 if fusion.load else -1] == "pointwise"
+
+
+@pytest.mark.parametrize("last", [False, True])
+def test_a_border_gets_a_kernel_of_its_own_too(last):
+    p = plain(channels_last=last, fusion=Fusion(load=(Border("mirror"),)))
+    plan = Tuner("heuristic", Policy(), Cache(None)).choose("forward", p)
+    assert any(trial.checked for trial in plan.choice.ranking)
+    assert kernels(plan) == ["pointwise"]
 
 
 def test_the_check_holds_an_ops_code_against_its_reference(monkeypatch):

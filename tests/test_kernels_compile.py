@@ -19,6 +19,7 @@ from cudnn_select.fusion import PLAIN, Border, ConvertInput, Fusion, Sparse, Who
 from cudnn_select.problem import PASSES
 from cudnn_select.program.finish import finish
 from cudnn_select.program.kernels import Source, text_of
+from cudnn_select.program.norm import Norm
 from cudnn_select.program.repair import Doubt, repair
 from cudnn_select.program.steps import Kernel
 from cudnn_select.workloads import load
@@ -141,6 +142,12 @@ def test_the_repair_compiles(pass_, dtype):
     p = plain(pass_, dtype=dtype, wide=dtype == "bfloat16" and pass_ == "backward_filter")
     compile_for(repair(p, Doubt.NANS, None).source, "sm_75")
     compile_for(repair(p.replace(c=64, k=64), ~Doubt(0), PLAIN).source)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_the_norms_gradient_compiles(dtype):
+    for source in Norm(2, 24, 100, 3, 1e-5, dtype, "float32", True).backward().sources:
+        compile_for(source, "sm_75")
 
 
 @pytest.mark.parametrize("name", ["pointwise.cu", "checks.cu"])

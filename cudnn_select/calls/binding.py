@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from math import prod
 from typing import Any
 
+from ..candidates.rewrites.blocks import Blocks
 from ..errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -14,13 +16,14 @@ from ..errors import (
     OutOfMemoryError,
     UnsupportedError,
 )
-from ..fusion import Factor, Fusion
+from ..fusion import Factor, Fusion, Pitch
 from ..geometry import Geometry
 from ..lowlevel.native import dtype_name
 from ..problem import OPERANDS, Pass, Problem, Role, Shape
 from ..program.bias import bias_gradient
 from ..program.executable import Executable
 from ..runtime.arrays import Array, Form, is_channels_last, numpy_dtype
+from ..tuning.algo import SEARCHING
 from ..tuning.modes import Tuner
 from ..tuning.plan import Plan
 from ..workloads import record
@@ -70,9 +73,11 @@ def memory_order(geometry: Geometry, array: Array) -> bool:
     return is_channels_last(shape, strides, default=geometry.layout == "NHWC")
 
 
-def _form(geometry: Geometry, shape: Shape, dtype: str, channels_last: bool) -> Form:
-    dense = Form.dense(shape, numpy_dtype(dtype), channels_last)
-    return Form(geometry.outward(shape), geometry.outward(dense.strides), dense.dtype)
+def _form(geometry: Geometry, shape: Shape, whole: Shape, dtype: str, channels_last: bool) -> Form:
+    """Of a tensor that is, or is a slice of, a dense one of shape `whole`."""
+    dense = Form.dense(whole, numpy_dtype(dtype), channels_last)
+    gaps = dense.nbytes - prod(shape) * dense.dtype.itemsize
+    return Form(geometry.outward(shape), geometry.outward(dense.strides), dense.dtype, gaps)
 
 
 def forms_of(geometry: Geometry, pass_: Pass, problem: Problem) -> tuple[Form, Form, Form, Form]:
@@ -80,7 +85,8 @@ def forms_of(geometry: Geometry, pass_: Pass, problem: Problem) -> tuple[Form, F
     p = problem
     roles: tuple[Role, ...] = ("y", "x", "w") if geometry.swaps(pass_) else OPERANDS[p.pass_]
     a, b, out = (
-        _form(geometry, p.shape(role), p.dtype_of(role), p.channels_last) for role in roles
+        _form(geometry, p.shape(role), p.shape_in_memory(role), p.dtype_of(role), p.channels_last)
+        for role in roles
     )
     return a, b, out, Form.dense(p.shape(p.written)[1:2], numpy_dtype(p.bias_dtype))
 
@@ -187,7 +193,25 @@ def bind(geometry: Geometry, tuner: Tuner, pass_: Pass, request: Request) -> Bin
     order = memory_order(geometry, a)
     binding = Binding.of(geometry, tuner, pass_, shapes, dtype, order, _fusion(request))
     binding.check(request)
-    return binding
+    return _reading_in_place(binding, a) or binding
+
+
+def _reading_in_place(binding: Binding, x: Array) -> Binding | None:
+    """The same pass with a `Pitch`, if x is a slice of channels that may not need a copy."""
+    p, policy = binding.problem, binding.tuner.policy
+    channels = binding.geometry.inward(x.strides)[-1] // x.dtype.itemsize
+    algo = binding.tuner.algos[binding.pass_]
+    if isinstance(algo, str):
+        # Else the copy would only move into the workspace, where a limit may leave it no room.
+        is_free = policy.workspace_limit is None and not policy.deterministic
+        may_gain = is_free and algo in (*SEARCHING, "instant")
+    else:
+        may_gain = any(isinstance(each, Blocks) for each in algo.rewrites)
+    if channels <= p.c or not may_gain:
+        return None
+    sliced = replace(binding, problem=p.replace(fusion=Fusion(p.fusion.store, (Pitch(channels),))))
+    is_able = binding.pass_ == "forward" and any(Blocks.propose(sliced.problem))
+    return sliced if is_able and sliced.forms[0].fits(x) else None
 
 
 def bind_bias_gradient(geometry: Geometry, request: Request) -> Shortcut:
@@ -197,6 +221,6 @@ def bind_bias_gradient(geometry: Geometry, request: Request) -> Shortcut:
     channels_last = memory_order(geometry, request.a)
     out_dtype = "float32" if is_wide(request, "out") else dtype
     program = bias_gradient(dtype, out_dtype, shape, channels_last, _fusion(request))
-    dy = _form(geometry, shape, dtype, channels_last)
+    dy = _form(geometry, shape, shape, dtype, channels_last)
     db = Form.dense(shape[1:2], numpy_dtype(out_dtype))
     return Shortcut(Plan.of("sum", lambda: program), (dy, dy, db, db))

@@ -62,7 +62,7 @@ class Shortcut:
         dense = all(array is None or form.describes(array) for form, array in pairs)
         sizes = (form.nbytes for form in self.forms)
         short = plan, executable.context, executable.run, plan.workspace, out, *sizes
-        self.short = short if dense and out.nbytes else None
+        self.short = short if dense and out.nbytes and not self.forms[0].gaps else None
 
 
 class Owner(Protocol):

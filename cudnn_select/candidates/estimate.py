@@ -96,11 +96,12 @@ def rewritten(rewrites: Chain, problem: Problem, builder: Builder) -> tuple[floa
     """A hopeful time for a chain, and its inner problem. Raises UnsupportedError if it fails."""
     if not rewrites:
         return solving(problem, builder), problem
-    recipe = rewrites[0].apply(problem.core)
+    given = rewrites[0].given(problem)
+    recipe = rewrites[0].apply(given)
     parts = sum(isinstance(step, Solve) for step in recipe.steps)
     seconds, inner = rewritten(rewrites[1:], recipe.inner, builder)
     seconds = _copying(recipe, problem, builder) + parts * seconds
-    seconds += _unabsorbed(problem, lambda op: op in problem.core.fusion.store, builder)
+    seconds += _unabsorbed(problem, lambda op: op in tuple(given.fusion), builder)
     if recipe.spreads_nan and builder.policy.strict_nan:  # the repair step reads the result
         seconds += of_a_pass(problem.nbytes(problem.written), builder)
     return seconds, inner

@@ -19,6 +19,7 @@ from .cudnn.engine import FusedEngine, fuses
 from .cudnn.ranking import in_cudnn_order, needed_chain
 from .kind import Candidate, Chain, Solver, Trait, chain_name, innermost
 from .lowering import lower, stand_in
+from .rewrites.blocks import Blocks
 from .rewrites.split import split_if_huge, splits
 
 
@@ -87,7 +88,8 @@ def families(
     base = (*split_if_huge(problem), *whole)
     if among is None:
         inner = innermost(base, problem).core
-        among = (base + chain for kind in registry.REWRITES for chain in kind.propose(inner))
+        chains = (base + chain for kind in registry.REWRITES for chain in kind.propose(inner))
+        among = itertools.chain(Blocks.propose(problem), chains)
     by_inner: dict[Problem, Family] = {}  # some chains differ only in name
     for chain in (each for each in among if each not in (whole, base)):
         with contextlib.suppress(UnsupportedError):

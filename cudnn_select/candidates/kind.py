@@ -41,6 +41,12 @@ class Part:
     example: ClassVar[str] = ""
     #: What a field's numbers may be, if not 1 to 9,999.
     limits: ClassVar[Mapping[str, Container[int]]] = {}
+    #: The ops that it does itself. Lowering gives the others a kernel before or after it.
+    absorbed: ClassVar[tuple[type[Op], ...]] = ()
+
+    @classmethod
+    def absorbs(cls, op: Op) -> bool:
+        return isinstance(op, cls.absorbed)
 
     @property
     def name(self) -> str:
@@ -72,7 +78,12 @@ class Part:
 
 
 class Rewrite(Part):
-    """A restatement of problems. It is given only their `core`."""
+    """A restatement of problems. One that absorbs an op only states the same memory otherwise."""
+
+    @classmethod
+    def given(cls, p: Problem) -> Problem:
+        """What it sees of a problem."""
+        return p if any(map(cls.absorbs, p.fusion)) else p.core
 
     @classmethod
     def propose(cls, p: Problem) -> Iterable[Chain]:
@@ -87,12 +98,6 @@ class Solver(Part):
     """Runs a problem as it stands."""
 
     traits: ClassVar[Trait] = Trait(0)
-    #: The ops that it does itself. Lowering gives the others a kernel before or after it.
-    absorbed: ClassVar[tuple[type[Op], ...]] = ()
-
-    @classmethod
-    def absorbs(cls, op: Op) -> bool:
-        return isinstance(op, cls.absorbed)
 
     @classmethod
     def propose(cls, p: Problem, rewrites: Chain, builder: Builder) -> Iterable[Solver]:
@@ -136,7 +141,7 @@ def chain_name(chain: Chain) -> str:
 
 def innermost(chain: Chain, problem: Problem) -> Problem:
     for rewrite in chain:
-        problem = rewrite.apply(problem.core).inner
+        problem = rewrite.apply(rewrite.given(problem)).inner
     return problem
 
 

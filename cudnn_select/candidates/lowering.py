@@ -56,6 +56,9 @@ def lower(candidate: Candidate, p: Problem, builder: Builder) -> Program:
     asked = [each.doubt for each in candidate.rewrites if isinstance(each, Repair)]
     rewrites = tuple(each for each in candidate.rewrites if not isinstance(each, Repair))
     solver = candidate.solver
+    if rewrites and any(map(rewrites[0].absorbs, p.fusion)):
+        rest = tuple(each for each in candidate.rewrites if each is not rewrites[0])
+        return lower(Candidate(rest, solver), rewrites[0].apply(p).inner, builder)
     left = p.fusion.where(lambda op: rewrites or not solver.absorbs(op))
     require(Whole not in left, "it cannot round as SciPy's integers need")
     again = functools.partial(lower, candidate, builder=builder)

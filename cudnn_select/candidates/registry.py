@@ -19,6 +19,7 @@ from .direct.tiled import Tiled
 from .fft.solver import Fourier
 from .gemm import MatrixProduct
 from .kind import Candidate, Part, Rewrite, Solver
+from .rewrites.blocks import Blocks
 from .rewrites.flip import Flip
 from .rewrites.fold import BlockFold, Fold, RowFold
 from .rewrites.pad import Pad
@@ -36,7 +37,7 @@ SOLVERS += [Stencil, Line]
 REWRITES: list[type[Rewrite]] = [Subsample, Transpose, Flip, Pad, Fold]
 # Others propose these.
 _MORE_SOLVERS: list[type[Solver]] = [CudnnEngine, FusedEngine, ClassicAlgorithm, Unstaged]
-_MORE_REWRITES: list[type[Rewrite]] = [Split, Real, Repair, RepairZeros, RowFold, BlockFold]
+_MORE_REWRITES: list[type[Rewrite]] = [Split, Real, Repair, RepairZeros, RowFold, BlockFold, Blocks]
 
 _REPAIR = "repair"
 # A search under strict_nan that knew no repair barred these, or lacked the longest stencils.

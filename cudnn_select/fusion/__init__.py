@@ -1,14 +1,14 @@
 """What a pass does to values as it reads and writes them.
 
 `op.py` says what an op is, and `fusion.py` holds several as one value. `blend.py` has the ops of a
-layer's epilogue, `stored.py` those about dtypes in memory, and `borders.py` those of filters.
+layer's epilogue, `stored.py` those about the form in memory, and `borders.py` those of filters.
 """
 
 from .blend import Accumulate, Activation, Bias, Blended, Factor, Residual, Scale
 from .borders import Border, Sparse
 from .fusion import PLAIN, Fusion
 from .op import Op, Operand, Values
-from .stored import ConvertInput, ConvertOutput, ConvertWeights, Stored, Unrounded, Whole
+from .stored import ConvertInput, ConvertOutput, ConvertWeights, Pitch, Stored, Unrounded, Whole
 
 __all__ = [
     "PLAIN",
@@ -24,6 +24,7 @@ __all__ = [
     "Fusion",
     "Op",
     "Operand",
+    "Pitch",
     "Residual",
     "Scale",
     "Sparse",

@@ -1,4 +1,4 @@
-"""Tensors whose dtype in memory is not the problem's."""
+"""Tensors that lie in memory otherwise than the problem says: in another dtype, or with gaps."""
 
 from __future__ import annotations
 
@@ -50,6 +50,18 @@ class Unrounded(Stored):
     dtype: str = "float32"
     stage = 20
     macros: ClassVar = {}  # the kernel that writes it has that type as its own
+
+
+@dataclass(frozen=True)
+class Pitch(Op):
+    """A forward pass's x is a slice of a tensor that has this many channels, which lie last."""
+
+    channels: int
+    stage = 0
+
+    @property
+    def macros(self) -> Mapping[str, int]:
+        return {"PITCH": self.channels}
 
 
 @dataclass(frozen=True)

@@ -46,7 +46,7 @@ def pointwise(
     axes = [(divisor(1), 1, 0)] * (3 - len(border))
     for extent, pair in zip(shape[2:], border, strict=False):
         axes.append((divisor(extent), extent - sum(pair), pair[0]))
-    fields = channel_fields(shape, channels_last), axes, divisor(shape[1] if channels_last else 1)
+    fields = axes, divisor(shape[1] if channels_last else 1), channel_fields(shape, channels_last)
     number, grid = DTYPES[dtype], (ceil_div(prod(shape), _EACH * THREADS),)
     source = Source.beside(__file__, "pointwise.cu", number.real, COMPLEX=int(number.complex))
     return KernelCall(source, "pointwise", grid, fields)

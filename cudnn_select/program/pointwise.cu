@@ -1,4 +1,5 @@
-// Ops that no other kernel has absorbed: a copy that converts, writes out a border, and runs their code.
+// Ops that no other kernel has absorbed: a copy that converts, closes gaps, writes out a border,
+// and runs their code.
 
 #include "channels.cuh"
 #include "edges.cuh"
@@ -11,13 +12,17 @@ struct Axis {
 };
 
 struct Copying {
-    Channels channels;  // of the copy
     Axis axes[3];
-    Divisor inner;  // the channels, if they lie last
+    Divisor inner;      // the channels, if they lie last
+    Channels channels;  // of the copy; last, since C pads its end and `KernelCall.packed` does not
 };
 
 // The place in the source, or -1 for the fill.
 __device__ inline Wide source_of(const Copying &s, Wide index) {
+#ifdef PITCH
+    const Wide pixel = s.channels.small ? s.inner.quotient(index) : index / s.inner.value;
+    return index + pixel * (PITCH - s.inner.value);
+#endif
     if (BORDER == ZEROS) return index;
     int rest = index, at = s.inner.pop(rest), step = s.inner.value;
     for (int d = 2; d >= 0; --d) {

@@ -55,6 +55,7 @@ class Form:
     shape: Shape
     strides: Shape
     dtype: np.dtype[Any]
+    gaps: int = 0  # bytes between a slice's pixels and after the last, all of which may be read
 
     @classmethod
     def dense(cls, shape: Shape, dtype: np.dtype[Any], channels_last: bool = False) -> Form:
@@ -64,7 +65,7 @@ class Form:
 
     @property
     def nbytes(self) -> int:
-        return prod(self.shape) * self.dtype.itemsize
+        return prod(self.shape) * self.dtype.itemsize + self.gaps
 
     def describes(self, array: Array) -> bool:
         """Whether an array of this shape has these strides, wherever they matter."""
@@ -72,6 +73,8 @@ class Form:
         return 0 in self.shape or all(size == 1 or ours == its for size, ours, its in axes)
 
     def fits(self, array: Array) -> bool:
+        if self.gaps and array.data.ptr + self.nbytes > array.data.mem.ptr + array.data.mem.size:
+            return False
         return self.describes(array) and not array.data.ptr % ALIGNMENT
 
     def empty(self, purpose: str) -> Array:

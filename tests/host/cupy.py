@@ -85,7 +85,10 @@ class ndarray(np.ndarray):
 
     @property
     def data(self):
-        return SimpleNamespace(ptr=self.ctypes.data, device_id=0)
+        base = self
+        while isinstance(base, np.ndarray):
+            base = base.base
+        return SimpleNamespace(ptr=self.ctypes.data, device_id=0, mem=getattr(base, "owner", None))
 
     @property
     def __cuda_array_interface__(self):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from ...fusion import Pitch
 from ...problem import ROLES, Problem
 from ...program.repair import Doubt
 from ..kind import Rewrite
@@ -16,6 +17,10 @@ class Repair(Rewrite):
 
     template = "repair"
     doubt = Doubt.NANS
+
+    @classmethod
+    def given(cls, p: Problem) -> Problem:
+        return p if Pitch in p.fusion else p.core  # the next rewrite may absorb it
 
     def apply(self, p: Problem) -> Recipe:
         return Recipe((Solve(p, {role: Place(role) for role in ROLES}),), {})

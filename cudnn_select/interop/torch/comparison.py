@@ -10,22 +10,27 @@ from typing import NamedTuple
 
 import torch
 
-from ...fusion import Bias, Residual
+from ...fusion import PLAIN, Bias, Pitch, Residual
 from ...problem import Shape, dense_strides
 from ...tuning import progress
 from ...tuning.search import timer
 from ...tuning.search.timer import Timing
 from ...tuning.timed import SEARCHING
 from . import private, runner
-from .runner import Runner
-from .task import Tensor
+from .runner import Runner, runner_for
+from .task import Spec, Tensor
 
 
 class Baseline(NamedTuple):
-    """Eager PyTorch adds its bias itself. Inductor spends a `share` of a pass on the epilogue."""
+    """Eager PyTorch adds its bias itself. Inductor spends a `share` of a pass on the epilogue.
+
+    If we absorb what is around its convolution, that has another `spec`, and `copies` passes more.
+    """
 
     channels_last: bool
     share: float | None = None
+    copies: float = 0
+    spec: Spec | None = None
 
 
 def race(calls: Mapping[str, Callable[[], object]], searched: float | None) -> dict[str, Timing]:
@@ -50,11 +55,12 @@ def _viewed(values: Tensor, shape: Shape, channels_last: bool) -> Tensor:
 
 def _times(ours: Runner, baseline: Baseline) -> tuple[Timing, Timing]:
     """Each side allocates its result, so that no more is held than PyTorch's operator needs."""
-    task, shapes = ours.task, ours.shapes
-    values = [_random(ours, shape) for shape in shapes[:2]]
-    (a, b), (their_a, their_b) = (
-        [_viewed(*each, last) for each in zip(values, shapes, strict=False)]
-        for last in (task.spec.channels_last, baseline.channels_last)
+    task, shapes, p = ours.task, ours.shapes, ours.binding.problem
+    theirs = runner_for(task._replace(spec=baseline.spec, fusion=PLAIN)) if baseline.spec else ours
+    whole = p.shape_in_memory("x") if Pitch in p.fusion else shapes[0]
+    a, b = _random(ours, max(whole, theirs.shapes[0], key=prod)), _random(ours, shapes[1])
+    their_a, their_b = (
+        _viewed(*each, baseline.channels_last) for each in zip((a, b), theirs.shapes, strict=False)
     )
     bias = _random(ours, shapes[2][1:2]) if Bias in task.fusion else None
     added, like, count = (
@@ -63,22 +69,26 @@ def _times(ours: Runner, baseline: Baseline) -> tuple[Timing, Timing]:
         prod(shapes[2]),
     )
     if task.pass_ != "forward":  # only its shape and order are read
-        roomy = next((each for each in values if len(each) >= count), None)
+        roomy = next((each for each in (a, b) if len(each) >= count), None)
         like = _viewed(
             a.new_empty(count) if roomy is None else roomy, shapes[2], baseline.channels_last
         )
     launch = functools.partial(runner.launch, ours.plan(), task.device, a, b)
     calls: dict[str, Callable[[], object]] = {
         "ours": lambda: launch(a.new_empty(count), bias, added),
-        "theirs": ours.theirs(their_a, their_b, bias if baseline.share is None else None, like),
+        "theirs": theirs.theirs(their_a, their_b, bias if baseline.share is None else None, like),
     }
     if baseline.share:
         calls["pass"] = lambda: (
             a.new_empty(count).relu_() if added is None else a.new_empty(count).add_(added)
         )
+    if baseline.copies:
+        calls["copy"] = lambda: a.new_empty(count).relu_()
     times = race(calls, ours.plan().choice.time)
-    more = (each * (baseline.share or 0) for each in times.get("pass", (0, 0)))
-    return Timing(*map(sum, zip(times["theirs"], more, strict=True))), times["ours"]
+    (device, host), share = times["theirs"], baseline.share or 0
+    one_pass, copy = (times.get(name, Timing(0, 0)) for name in ("pass", "copy"))
+    device += share * one_pass.device + baseline.copies * copy.device
+    return Timing(device, host + share * one_pass.host + copy.host), times["ours"]
 
 
 def measure(ours: Runner, baseline: Baseline) -> tuple[Timing, Timing]:

@@ -26,6 +26,10 @@ _LOST_BIT = 2.0**-12  # TF32 has no room for it beside 1
 _settled: Table[Task, Task] = Table(4096)
 
 
+def has_many_channels(w_shape: Shape, groups: int) -> bool:
+    return min(w_shape[0] // groups, w_shape[1]) >= _FEW_CHANNELS
+
+
 def _filled(shape: Shape, value: float, channels_last: bool, device: int) -> Tensor:
     place = torch.device(private.DEVICE, max(0, device))
     values = torch.full((prod(shape),), value, dtype=torch.float32, device=place)
@@ -57,8 +61,7 @@ class _Evidence:
         )
         self._size = repr((spec.x_shape, spec.padding, spec.output_padding))
         self._seen = dict(self._runner.cache.log.read(self._subject, tuple[str, bool]))
-        first, second, *_ = spec.w_shape
-        self.has_many_channels = min(first // spec.groups, second) >= _FEW_CHANNELS
+        self.has_many_channels = has_many_channels(spec.w_shape, spec.groups)
 
     @property
     def answer(self) -> bool | None:

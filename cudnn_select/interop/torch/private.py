@@ -35,6 +35,7 @@ free = _unwrapped("_cuda_cudaCachingAllocator_raw_delete")
 synchronize = torch.cuda.synchronize
 is_tracing = _unwrapped("_is_tracing")
 cudnn_is_on = _unwrapped("_get_cudnn_enabled")
+pad = _C._nn.pad  # what `F.pad` is in a graph
 has_storage = _unwrapped("_has_storage")
 dynamo_is_watching = getattr(_C._dynamo.eval_frame, "get_eval_frame_callback", bool)
 #: Takes a shape, strides and a dtype, and allocates on the current GPU without the dispatcher.

@@ -10,6 +10,7 @@ from ...problem import crossed
 from ...text import aligned, format_time
 from . import private
 from .compiler import records
+from .compiler.rules.norms import NAME as NORMS_RULE
 from .eager import patches
 from .eager.hooks import Hook, hook_of
 from .eager.models import require_module
@@ -47,6 +48,8 @@ def _of_route(route: Route, hook: Hook) -> _Cells:
 def _eager(model: nn.Module, compiled: bool) -> Iterator[_Cells]:
     for name, module in model.named_modules():
         hook = hook_of(module)
+        for shape in hook.normalises.held() if hook else ():
+            yield name or "(model)", crossed(shape), "ours", "-", "-", "-", NORMS_RULE
         if hook and hook.routes.held():
             for route in hook.routes.held():
                 yield name or "(model)", *_of_route(route, hook)
@@ -65,8 +68,8 @@ def report(model: nn.Module | None = None) -> str:
     if model is not None:
         require_module(model)
     rows: list[_Cells] = [
-        (layer, shape, "ours" if taken else "Inductor", *_times(theirs, ours, True), remark)
-        for layer, shape, taken, theirs, ours, remark in records.rows_of(model)
+        (layer, shape, runs, *_times(theirs, ours, True), remark)
+        for layer, shape, runs, theirs, ours, remark in records.rows_of(model)
     ]
     if model is not None:
         rows[:0] = _eager(private.uncompiled(model), bool(rows))

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
+from math import prod
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +14,7 @@ import torch.nn.functional as F
 from ... import activations
 from ...calls.binding import Binding
 from ...errors import CudnnError, OutOfMemoryError, UnsupportedError
-from ...fusion import Activation
+from ...fusion import Activation, Pitch
 from ...geometry import Geometry
 from ...policy import Policy
 from ...problem import ALIGNMENT, Shape, as_pass, dense_strides
@@ -158,6 +159,19 @@ class Runner:
             for each, shape in zip((a, b), self.shapes, strict=False)
         )
 
+    def readable(self, a: Tensor) -> Tensor:
+        """The first input if a launch can take its address, and else a copy."""
+        p = self.binding.problem
+        if Pitch not in p.fusion:
+            return dense(a, p.channels_last)
+        whole, strides = p.shape_in_memory("x"), p.strides("x")
+        room = a.untyped_storage().nbytes() // a.itemsize - a.storage_offset()
+        axes = zip(a.shape, a.stride(), strides, strict=True)
+        fits = all(size == 1 or its == ours for size, its, ours in axes) and room >= prod(whole)
+        if fits and is_addressable(a):
+            return a
+        return a.new_empty_strided(whole, strides)[:, : p.c].copy_(a)
+
     def run_ours(
         self, a: Tensor, b: Tensor, bias: Tensor | None = None, residual: Tensor | None = None
     ) -> Tensor:
@@ -165,7 +179,7 @@ class Runner:
         if device != private.current_device():
             with torch.cuda.device(device):
                 return self.run_ours(a, b, bias, residual)
-        a, b = dense(a, last), dense(b, last)
+        a, b = self.readable(a), dense(b, last)
         out = a.new_empty_strided(self.shapes[2], self.strides)
         bias = None if bias is None else dense(bias, False)
         residual = None if residual is None else dense(residual, last)
@@ -197,6 +211,9 @@ class Runner:
 def operator_of(
     pass_: str, spec: Spec, a: Tensor, b: Tensor, bias: Tensor | None, like: Tensor | None
 ) -> Callable[[], Tensor]:
+    if spec.is_uneven:
+        a = F.pad(a, [side for pair in reversed(spec.padding) for side in pair])
+        spec = spec._replace(padding=(0,) * len(spec.padding))
     geometry = spec.geometry
     if pass_ == "forward":
         return lambda: torch.convolution(a, b, bias, *geometry)

@@ -25,7 +25,7 @@ class Spec(NamedTuple):
     x_shape: Shape
     w_shape: Shape
     stride: Shape
-    padding: Shape
+    padding: Any  # a `Shape`, or a `Padding` in the back end's forward passes
     dilation: Shape
     output_padding: Shape
     groups: int
@@ -39,12 +39,16 @@ class Spec(NamedTuple):
             return torch.contiguous_format
         return torch.channels_last if len(self.stride) == 2 else torch.channels_last_3d
 
+    @property
+    def is_uneven(self) -> bool:
+        return isinstance(self.padding[0], tuple)
+
     def shape_of_gradient(self, pass_: str) -> Shape:
         return self.x_shape if pass_ == "backward_data" else self.w_shape
 
     @property
     def geometry(self) -> tuple[Shape, Shape, Shape, bool, Shape, int]:
-        """As ``torch.convolution`` takes it."""
+        """As ``torch.convolution`` takes it, unless it is uneven."""
         return (
             self.stride,
             self.padding,

@@ -93,8 +93,9 @@ class Case:
         algo = task.algo if task.algo not in ("instant", "adaptive") else "timed"
         self.subject = digest(
             layer_of(runner.selector().key),
-            (task.pass_, task.spec.transposed, tuple(baseline), algo, task.settings.time_budget),
+            (task.pass_, task.spec.transposed, baseline[:3], algo, task.settings.time_budget),
             (torch.__version__, torch.backends.cudnn.benchmark, sorted(registry.kinds())),
+            baseline.spec is None,
         )
         p = runner.binding.problem
         self._point, self._work = point_of(p), float(p.n * math.prod(p.size))

@@ -32,7 +32,8 @@ def _shape(problem: Problem, role: Role) -> Shape:
 
 
 def _strides(problem: Problem, role: Role) -> Shape:
-    return dense_strides(_shape(problem, role), problem.channels_last)
+    shape = problem.shape_in_memory(role)
+    return dense_strides((*shape[:2], *in_3d(shape[2:])), problem.channels_last)
 
 
 def _products(p: Problem) -> int:

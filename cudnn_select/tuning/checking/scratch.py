@@ -89,7 +89,9 @@ class Scratch:
         def tensor(count: int, dtype: str) -> Guarded:
             return Guarded(count * itemsize_of(dtype), "scratch tensors", dtype)
 
-        self.a, self.b, self.out = (tensor(p.elements(role), p.dtype_of(role)) for role in roles)
+        self.a, self.b, self.out = (
+            tensor(math.prod(p.shape_in_memory(role)), p.dtype_of(role)) for role in roles
+        )
         self.operands: dict[Operand, Guarded] = {}
         for ops, role in ((p.fusion.load, roles[0]), (p.fusion.store, p.written)):
             counts = {"tensor": 1, "channel": p.shape(role)[1], "element": p.elements(role)}

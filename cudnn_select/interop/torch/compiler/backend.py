@@ -21,11 +21,11 @@ from ....tuning.cache import Cache, labelled
 from ....tuning.store.log import digest
 from .. import private
 from ..task import Settings
-from . import inductor, operator
+from . import batches, inductor, operator, rules
 from .lowerings import operators
-from .nodes import sizes, value
+from .nodes import has_fixed_strides, layer_of, sizes, value
 from .plan import Decision, Planner
-from .records import Decisions, Row
+from .records import Decisions, Row, row_of_rule
 from .rewrite import rewrite
 from .sites import Site, sites_of
 
@@ -54,22 +54,22 @@ def _circumstances(module: GraphModule, inputs: Sequence[Any]) -> Iterator[objec
 def _row(site: Site, decision: Decision | None) -> Row:
     shape = crossed(sizes(value(site.x))) if value(site.x) is not None else "-"
     if decision is None:
-        return Row(site.layer, shape, False, 0, 0, f"{site.pass_}: {site.reason}")
+        return Row(layer_of(site.node), shape, "Inductor", 0, 0, f"{site.pass_}: {site.reason}")
     task, verdict, why = decision.task, decision.verdict, decision.reason
     if decision.taken:
-        assert site.task
         scales = decision.fused and site.tail and {"mul", "div"} & dict(site.tail.steps).keys()
         fusion = task.fusion
         parts = {"scale": scales or Scale in fusion, "bias": Bias in fusion}
         parts |= {"residual": Residual in fusion, fusion.activation.name: Activation in fusion}
         said = ", ".join(name for name, present in parts.items() if present)
         why = f"{verdict.remark} with {said}" if said else verdict.remark
-        if task.spec.channels_last != site.task.spec.channels_last:
+        if task.spec.channels_last != site.channels_last:
             why += ", channels last" if task.spec.channels_last else ", channels first"
     if verdict.origin in ("borrowed", "estimated"):
         why += f" ({verdict.origin})"
     theirs, ours = (0 if verdict.origin == "estimated" else each.device for each in verdict[:2])
-    return Row(site.layer, shape, decision.taken, theirs, ours, f"{site.pass_}: {why}")
+    runs = "ours" if decision.taken else "Inductor"
+    return Row(layer_of(site.node), shape, runs, theirs, ours, f"{site.pass_}: {why}")
 
 
 class Backend:
@@ -101,32 +101,41 @@ class Backend:
             return theirs(module, inputs)  # such code cannot call ours
         operators()
         operator.expose(module)
+        batches.leave_to_fixed_graphs(module, (self._settings, torch.is_grad_enabled()))
+        restated = list(rules.apply(module, self._settings))
         replayed = bool(inductor.setting("triton.cudagraphs", patches))
         subject = digest(*_circumstances(module, inputs), self._settings, replayed, sorted(patches))
         record = Decisions(labelled(self._settings.cache).log, subject, inputs)
-        change = functools.partial(self._change, record, replayed)
-        return inductor.compile_with(module, inputs, patches, change, record.token)
+        record.rows["rules"] = restated
+        patches = rules.settings_for(restated) | patches
+        change = functools.partial(self._change, record, replayed, bool(restated))
+        return inductor.compile_with(module, inputs, patches, change, record.token, rules.FUNCTIONS)
 
     def _change(
         self,
         record: Decisions,
         replayed: bool,
+        restated: bool,
         graph: Graph,
         kind: str,
         layout_opt: bool,
         first_saved: int | None,
     ) -> bool:
-        planner, sites = Planner(replayed), sites_of(graph, layout_opt, self._settings)
-        # A backward graph takes saved tensors in another order only if their sizes are fixed.
-        may_reorder = kind == "inference" or not any(
-            site.task and site.is_symbolic for site in sites
+        planner, sites = Planner(replayed, first_saved), sites_of(graph, layout_opt, self._settings)
+        # A backward graph takes saved tensors in another order only if their strides are fixed.
+        may_reorder = kind == "inference" or all(
+            has_fixed_strides(value(site.x)) for site in sites if site.task
         )
         given = record.orders if kind == "backward" else {}
         with inductor.on_real_tensors():
             decisions = {each.site: each for each in planner.plan(graph, sites, may_reorder, given)}
         rows = [_row(site, decisions.get(site)) for site in sites]
-        if taken := [each for each in decisions.values() if each.taken]:
-            rewrite(graph, taken, first_saved)
+        taken = [each for each in decisions.values() if each.taken]
+        # Inductor itself would give up channels last for a dynamic batch.
+        keeps_order = layout_opt and any(site.is_symbolic for site in decisions)
+        if changes := bool(decisions and (taken or restated or keeps_order)):
+            for site, name in rewrite(graph, list(decisions.values()), first_saved):
+                rows.append(row_of_rule(site.node, sizes(value(site.x)), name))
         lasting = self._settings.algo in ("instant", "adaptive") or all(
             site.is_symbolic for site in decisions
         )
@@ -134,7 +143,7 @@ class Backend:
         record.orders = planner.orders if kind == "forward" else record.orders
         record.add(kind, rows, (case.subject for case in planner.provisional), lasting)
         logger.info("%d of the %d passes of a %s graph are ours", len(taken), len(sites), kind)
-        return bool(taken)
+        return changes
 
     def reset(self) -> None:
         for each in self._inductors:

@@ -17,6 +17,7 @@ class Editor:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.placed: dict[Node, bool] = {}  # our operators, and whether they have channels last
+        self.left: dict[Node, bool] = {}  # the same, of the convolutions that Inductor runs
         self.successors: dict[Node, Node] = {}
 
     def emit(self, target: Callable[..., Any], *arguments: Any) -> Node:
@@ -26,6 +27,12 @@ class Editor:
 
     def _current(self, node: Node) -> Node:
         return self.successors.get(node, node)
+
+    def drop_unread(self) -> None:
+        """The pads and concatenations whose readers now read something else."""
+        for node in reversed(self.graph.nodes):
+            if node.target in (aten.cat.default, aten.constant_pad_nd.default) and not node.users:
+                self.graph.erase_node(node)
 
     def cast(self, node: Node, dtype: torch.dtype) -> Node:
         return (

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
+_CACHEABLE = "unsafe_marked_cacheable_functions"
+
 
 @contextlib.contextmanager
 def on_real_tensors() -> Iterator[None]:
@@ -40,15 +42,16 @@ def compile_with(
     patches: dict[str, Any],
     rewrite: Callable[[Graph, str, bool, int | None], bool],
     name: str,
+    functions: Sequence[Callable[..., Any]],
 ) -> Any:
     """Inductor, with `rewrite` as its last pass. Its caches know that pass by `name`.
 
     `rewrite` takes a graph, its kind, whether Inductor would put its 2-D convolutions in channels
     last, and the first output that is only saved for the backward pass. It says if it changed any.
+    `functions` are those of ours that the graph may call.
     """
     from torch._inductor import compile_fx, config
     from torch._inductor.custom_graph_pass import CustomGraphPass
-    from torch._inductor.graph import GraphLowering
 
     users = setting("post_grad_custom_post_pass", patches) or []
     users = list(users) if isinstance(users, list | tuple) else [users]
@@ -69,7 +72,7 @@ def compile_with(
             assert owner
             inference, last = bool(facts.get("is_inference")), facts.get("layout_opt")
             if last is None:
-                last = GraphLowering.decide_layout_opt(owner, is_inference=inference)
+                last = _likes_channels_last(owner, inference)
             kind = (
                 "backward" if facts.get("is_backward") else "inference" if inference else "forward"
             )
@@ -89,7 +92,30 @@ def compile_with(
             under_way.pop()
 
     patches = patches | {"post_grad_custom_post_pass": Pass()}
+    if (cacheable := setting(_CACHEABLE, patches)) is not None:
+        patches[_CACHEABLE] = cacheable | {f"{f.__module__}.{f.__name__}": "" for f in functions}
     return compile_fx.compile_fx(module, inputs, inner_compile=inner, config_patches=patches)
+
+
+def _likes_channels_last(module: GraphModule, inference: bool) -> bool:
+    """Inductor's answer for 2-D convolutions. It says no for any dynamic size, even the batch."""
+    from torch._inductor.graph import GraphLowering
+
+    found = module.graph.find_nodes(op="call_function", target=torch.ops.aten.convolution.default)
+    traced = {each: each.meta["val"] for node in found for each in (node, node.args[0])}
+    try:
+        for node, tensor in traced.items():
+            batch, *rest = tensor.shape
+            node.meta["val"] = faked(tensor.new_empty, [hint(batch) or batch, *rest])
+        return bool(GraphLowering.decide_layout_opt(module, is_inference=inference))
+    finally:
+        for node, tensor in traced.items():
+            node.meta["val"] = tensor
+
+
+def frame_being_compiled() -> object:
+    """The same for all the graphs that Dynamo compiles from one function."""
+    return getattr(torch._guards.CompileContext.current_compile_id(), "frame_id", None)
 
 
 def _first_saved() -> int | None:
@@ -100,6 +126,24 @@ def _first_saved() -> int | None:
 def hint(size: Any) -> int | None:
     """A size in the call that is being compiled, without making the graph depend on it."""
     return size if isinstance(size, int) else size.node.hint
+
+
+def always(condition: Any) -> bool:
+    """Whether it holds at every size."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(condition)
+
+
+def as_constant(size: Any) -> int | None:
+    """A size, if it is the same in every call."""
+    found = hint(size)
+    return found if found is not None and always(size == found) else None
+
+
+def is_fake(tensor: object) -> bool:
+    """Whether it stands for a tensor of no subclass."""
+    return type(tensor) is torch._subclasses.FakeTensor
 
 
 def mutates(node: Node) -> bool:

@@ -47,7 +47,8 @@ def _find(key: object, text: str, tensors: tuple[Tensor, ...], out: Tensor) -> _
         task = task._replace(tf32=tf32 and task.tf32)
         found = _known.put(key, _Launch(runner_for(task), not deterministic))
     last = found.runner.task.spec.channels_last
-    found.connect(all(dense(each, last and each.dim() > 1) is each for each in tensors))
+    are_dense = all(dense(each, last and each.dim() > 1) is each for each in tensors[1:])
+    found.connect(are_dense and found.runner.readable(tensors[0]) is tensors[0])
     return found
 
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from ....fusion import Pitch
 from ....problem import dense_strides
+from ..runner import operator_of
 from ..task import Task, Tensor
 from . import launches
 
@@ -21,31 +23,66 @@ def _fake_result(
     inputs: list[Tensor], text: str, _: bool, like: Tensor | None, says_last: bool
 ) -> Tensor:
     """It says that it has the order of the node that it replaces, as Inductor's convolutions do."""
-    geometry = Task.parse(text).spec.geometry
-    like = torch.convolution(inputs[0], inputs[1], None, *geometry) if like is None else like
+    if like is None:
+        like = operator_of("forward", Task.parse(text).spec, inputs[0], inputs[1], None, None)()
     return _in_order(inputs[0], like.shape, says_last)
 
 
+def _fake_ordered(tensor: Tensor, last: bool) -> Tensor:
+    return _in_order(tensor, tensor.shape, last)
+
+
+def _copy_in_order(tensor: Tensor, last: bool) -> Tensor:
+    return _fake_ordered(tensor, last).copy_(tensor)
+
+
+def _as_traced(tensor: Tensor) -> Tensor:
+    return tensor.new_empty_strided(tensor.shape, tensor.stride())
+
+
+def _fake_appended(earlier: Tensor | None, part: Tensor, axis: int, extent: int) -> Tensor:
+    shape, whole = list(part.shape), list(part.shape)
+    shape[axis] += 0 if earlier is None else earlier.shape[axis]
+    whole[axis] = extent
+    return part.new_empty_strided(shape, dense_strides(tuple(whole), True))
+
+
+class Operators(NamedTuple):
+    """They exist only to be lowered."""
+
+    site: Any  # a pass
+    ordered: Any  # a tensor in a memory order
+    lent: Any  # a subgraph's input
+    appended: Any  # a concatenation so far
+    library: object
+
+
 @functools.cache
-def operators() -> tuple[Any, Any, Any, object]:
-    """A pass, a tensor in a memory order, and a subgraph's input. They exist only to be lowered."""
+def operators() -> Operators:
+    from torch._inductor import lowering, select_algorithm
+
     library: Any = torch.library.Library("cudnn_select", "FRAGMENT")  # type: ignore[no-untyped-call]
-    library.define(
-        "site(Tensor[] inputs, str task, bool last, Tensor? like, bool says_last) -> Tensor"
+
+    def defined(schema: str, fake: Callable[..., Tensor], lower: Callable[..., Any]) -> Any:
+        library.define(f"{schema} -> Tensor")
+        operator = getattr(torch.ops.cudnn_select, schema.partition("(")[0]).default
+        torch.library.register_fake(operator, fake, lib=library)
+        lowering.register_lowering(operator, type_promotion_kind=None)(lower)
+        return operator
+
+    site = "site(Tensor[] inputs, str task, bool last, Tensor? like, bool says_last)"
+    appended = "appended(Tensor? earlier, Tensor part, int axis, int extent)"
+    found = Operators(
+        defined(site, _fake_result, _lower_site),
+        defined("ordered(Tensor tensor, bool last)", _fake_ordered, _lower_ordered),
+        defined("lent(Tensor tensor)", _as_traced, _lower_lent),
+        defined(appended, _fake_appended, _lower_appended),
+        library,
     )
-    library.define("ordered(Tensor tensor, bool last) -> Tensor")
-    library.define("lent(Tensor tensor) -> Tensor")
-    lent = torch.ops.cudnn_select.lent.default
-    site, ordered = torch.ops.cudnn_select.site.default, torch.ops.cudnn_select.ordered.default
-    torch.library.register_fake(site, _fake_result, lib=library)
-    torch.library.register_fake(ordered, lambda t, last: _in_order(t, t.shape, last), lib=library)
-    torch.library.register_fake(
-        lent, lambda t: t.new_empty_strided(t.shape, t.stride()), lib=library
-    )
-    _lower_to_lent(lent)
-    _lower_to_call(site, launches.run)
-    _lower_to_order(ordered)
-    return site, ordered, lent, library
+    # A rule puts this one into Dynamo's graph, which may be run as it is.
+    library.impl("ordered", _copy_in_order, "CompositeExplicitAutograd")
+    vars(select_algorithm.extern_kernels)["cudnn_select"] = launches.run
+    return found
 
 
 def _dense(tensor: Any, last: bool) -> Any:
@@ -56,47 +93,66 @@ def _dense(tensor: Any, last: bool) -> Any:
     return ir.ExternKernel.require_exact_strides(tensor, strides)
 
 
-def _lower_to_order(operator: Any) -> None:
-    """Have ``operator(tensor, last)`` be that tensor, written in that order in the first place."""
-    from torch._inductor import ir, lowering
+def _lower_ordered(tensor: Any, last: bool) -> Any:
+    """It is written in that order in the first place."""
+    from torch._inductor import ir
 
-    def lower(tensor: Any, last: bool) -> Any:
-        dense = _dense(tensor, last)
-        return dense if isinstance(dense, ir.TensorBox) else ir.TensorBox(dense)
-
-    lowering.register_lowering(operator, type_promotion_kind=None)(lower)
+    dense = _dense(tensor, last)
+    return dense if isinstance(dense, ir.TensorBox) else ir.TensorBox(dense)
 
 
-def _lower_to_lent(operator: Any) -> None:
-    """Have ``operator(tensor)`` be that tensor, as it was traced, in memory that is not reused."""
+def _lower_lent(tensor: Any) -> Any:
+    """It lies as it was traced, in memory that is not reused."""
     from torch._inductor import ir, lowering
     from torch._inductor.virtualized import V
 
-    def lower(tensor: Any) -> Any:
-        constrain: Any = lowering.constrain_to_fake_tensor
-        tensor = ir.ExternKernel.realize_input(constrain(tensor, V.graph.current_node.meta["val"]))
-        V.graph.never_reuse_buffers.add(tensor.get_name())
-        return tensor if isinstance(tensor, ir.TensorBox) else ir.TensorBox(tensor)
-
-    lowering.register_lowering(operator, type_promotion_kind=None)(lower)
+    constrain: Any = lowering.constrain_to_fake_tensor
+    tensor = ir.ExternKernel.realize_input(constrain(tensor, V.graph.current_node.meta["val"]))
+    V.graph.never_reuse_buffers.add(tensor.get_name())
+    return tensor if isinstance(tensor, ir.TensorBox) else ir.TensorBox(tensor)
 
 
-def _lower_to_call(operator: Any, function: Callable[..., None]) -> None:
-    """Have ``operator(inputs, text, last, ...)`` call ``function(*inputs, text, out=...)``.
+def _lower_appended(earlier: Any, part: Any, axis: int, extent: int) -> Any:
+    """Writes `part` behind `earlier`, in one buffer with channels last that is `extent` long.
 
-    Inductor owns all the tensors, and the call goes through no dispatcher.
+    As in Inductor's own concatenation, a kernel without code stands for the parts so far. The last
+    of those owns the memory.
     """
-    from torch._inductor import ir, lowering, select_algorithm, utils
+    from torch._inductor import ir, lowering
     from torch._inductor.virtualized import V
 
-    def lower(inputs: list[Any], text: str, last: bool, *_: Any) -> Any:
-        like = V.graph.current_node.meta["val"]
-        size = utils.convert_shape_to_inductor(like.shape)
-        layout = ir.FixedLayout(like.device, like.dtype, size, dense_strides(tuple(size), last))
-        dense, name = [_dense(each, last) for each in inputs], "extern_kernels.cudnn_select"
-        return ir.TensorBox.create(
-            ir.ExternKernelOut(layout, dense, (text,), python_kernel_name=name)
-        )
+    def nop(layout: Any) -> Any:
+        kernel = ir.ConcatKernel(name=None, layout=layout, inputs=[])
+        kernel.name = V.graph.register_buffer(kernel)
+        return ir.StorageBox(kernel)
 
-    vars(select_algorithm.extern_kernels)["cudnn_select"] = function
-    lowering.register_lowering(operator, type_promotion_kind=None)(lower)
+    size = list(part.get_size())
+    start = 0 if earlier is None else earlier.get_size()[axis]
+    end, size[axis] = start + size[axis], extent
+    if earlier is None:
+        strides = dense_strides(tuple(size), True)
+        whole = nop(ir.FixedLayout(part.get_device(), part.get_dtype(), size, strides))
+    else:
+        whole = earlier.get_layout().view.data
+    sliced: Any = ir.SliceView.create
+    place, so_far = (sliced(whole, axis, each, end, clamp=False) for each in (start, 0))
+    clone: Any = lowering.clone
+    written = ir.ConcatKernel.realize_into(clone(part), place)
+    result = whole if end == extent else nop(ir.NonOwningLayout(so_far))
+    result.data.inputs = [written] if earlier is None else [earlier.data.data, written]
+    V.graph.register_operation(result.data)
+    return ir.TensorBox(result)
+
+
+def _lower_site(inputs: list[Any], text: str, last: bool, *_: Any) -> Any:
+    """A call of `launches.run`. Inductor owns the tensors, and no dispatcher lies in between."""
+    from torch._inductor import ir, utils
+    from torch._inductor.virtualized import V
+
+    like = V.graph.current_node.meta["val"]
+    size = utils.convert_shape_to_inductor(like.shape)
+    layout = ir.FixedLayout(like.device, like.dtype, size, dense_strides(tuple(size), last))
+    is_slice, name = Pitch in Task.parse(text).fusion, "extern_kernels.cudnn_select"
+    first = ir.ExternKernel.realize_input(inputs[0]) if is_slice else _dense(inputs[0], last)
+    dense = [first, *(_dense(each, last) for each in inputs[1:])]
+    return ir.TensorBox.create(ir.ExternKernelOut(layout, dense, (text,), python_kernel_name=name))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -45,6 +46,14 @@ def name_of(node: Node) -> str:
     )
 
 
+def layer_of(node: Node) -> str:
+    """The name of the module that it comes from."""
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
+    *_, (path, _) = (stack or {0: ("", 0)}).values()
+    names = [each for each in re.findall(r"\w+", path) if each not in ("L", "_modules", "getattr")]
+    return ".".join(names[1:]) or node.name
+
+
 def is_view(node: Node) -> bool:
     return name_of(node) in _VIEWS
 
@@ -60,7 +69,12 @@ def fuses(node: Node) -> bool:
 
 def is_generated(node: Node) -> bool:
     """Whether Inductor writes its code, which then takes tensors in any memory order."""
-    return fuses(node) or is_view(node) or "pool" in name_of(node)
+    return fuses(node) or is_view(node) or is_scatter(node) or "pool" in name_of(node)
+
+
+def is_scatter(node: Node) -> bool:
+    """As the gradient of an upsampling is."""
+    return name_of(node) in ("index_put", "_unsafe_index_put")
 
 
 def readers(node: Node) -> Iterator[Node]:
@@ -79,6 +93,11 @@ def sizes(tensor: Any) -> tuple[Any, ...]:
 
 def is_symbolic(tensor: Any) -> bool:
     return not all(isinstance(size, int) for size in tensor.shape)
+
+
+def has_fixed_strides(tensor: Any) -> bool:
+    """In either memory order: at most its batch changes from call to call."""
+    return all(isinstance(size, int) for size in tensor.shape[1:])
 
 
 def same_shape(first: Any, second: Any) -> bool:

@@ -13,7 +13,17 @@ from ..task import Task, Tensor
 from . import inductor
 from .editor import Editor
 from .lowerings import operators
-from .nodes import aten, is_generated, is_pointwise, is_symbolic, is_view, value
+from .nodes import (
+    aten,
+    has_fixed_strides,
+    is_generated,
+    is_last,
+    is_pointwise,
+    is_scatter,
+    is_symbolic,
+    is_view,
+    value,
+)
 
 _BATCH, _BATCH_BYTES = 32, 2**26  # of the parameters that one kernel gets ready
 
@@ -63,18 +73,62 @@ def _gathered(editor: Editor, batch: list[Node]) -> dict[Node, Node]:
     return copies
 
 
-def order_saved(editor: Editor, first: int, copies: dict[Node, Node]) -> None:
-    """Save tensors for the backward pass in the order that we use, and not in a second one."""
+def _orders(editor: Editor) -> dict[Node, bool]:
+    """Whether channels lie last, for each tensor that Inductor's code links to a convolution."""
     orders: dict[Node, bool] = {}
-    for placed, last in editor.placed.items():
-        rank, todo = value(placed).dim(), [placed, *placed.all_input_nodes]
+    convolutions = editor.placed | {node: True for node, last in editor.left.items() if last}
+    for start, last in convolutions.items():
+        todo = [start, *start.all_input_nodes]
+        rank = value(todo[1]).dim()
+        todo += [each for each in start.users if each.target is operator.getitem]
         while todo:
             node = todo.pop()
             tensor = value(node)
             if node not in orders and isinstance(tensor, Tensor) and tensor.dim() == rank:
                 orders[node] = last
-                nearby = [*node.users, *(() if node in editor.placed else node.all_input_nodes)]
+                nearby = [*node.users, *(() if node in convolutions else node.all_input_nodes)]
                 todo += [each for each in nearby if is_generated(each) and not is_view(each)]
+                todo += node.all_input_nodes if node.target is operators().ordered else []
+    return orders
+
+
+def order_inductors_operands(editor: Editor) -> None:
+    """Inductor writes a convolution's inputs in the order that they were traced in.
+
+    If the weights have channels last, it then copies them again.
+    """
+    for node, last in editor.left.items():
+        stated: Any = node.args
+        for given in stated[: 1 if node.target is aten.convolution.default else 2]:
+            if last and _is_computed_tensor(given) and not is_last(value(given)):
+                with editor.graph.inserting_before(node):
+                    node.replace_input_with(given, editor.emit(operators().ordered, given, True))
+
+
+def order_scatters(editor: Editor) -> None:
+    """A scatter from channels last into another order makes each atomic addition touch a line."""
+    for node, last in _orders(editor).items():
+        stated: Any = node.args
+        if last and is_scatter(node) and not any(stated[1][:2]):
+            with editor.graph.inserting_before(node):
+                own = editor.emit(aten.clone.default, stated[0])  # Inductor adds into it
+                node.update_arg(0, editor.emit(operators().ordered, own, True))
+
+
+def copy_slices_once(editor: Editor) -> None:
+    """Such as the gradient of a part of a concatenation, which both gradients of a layer read."""
+    for view in list(filter(is_view, editor.graph.nodes)):
+        users = [each for each in view.users if each in editor.placed and view in each.args[0]]
+        if len(users) > 1 and len(orders := {editor.placed[each] for each in users}) == 1:
+            with editor.graph.inserting_before(min(users)):
+                dense = editor.emit(operators().ordered, view, *orders)
+            for each in users:
+                each.replace_input_with(view, dense)
+
+
+def order_saved(editor: Editor, first: int, copies: dict[Node, Node]) -> None:
+    """Save tensors for the backward pass in the order that we use, and not in a second one."""
+    orders = _orders(editor)
     output = editor.graph.output_node()
     results: list[Any] = list(output.args[0])  # type: ignore[arg-type]
     with editor.graph.inserting_before(output):
@@ -83,8 +137,8 @@ def order_saved(editor: Editor, first: int, copies: dict[Node, Node]) -> None:
             if node not in orders or given.op != "call_function" or given in results[:first]:
                 continue
             aliased = any(is_view(each) and output in each.users for each in (given, *given.users))
-            if not (aliased or is_symbolic(value(given))):
-                results[place] = editor.emit(operators()[1], node, orders[node])
+            if not aliased and has_fixed_strides(value(given)):
+                results[place] = editor.emit(operators().ordered, node, orders[node])
     output.args = (tuple(results),)
 
 
@@ -97,7 +151,7 @@ def guard_subgraphs(editor: Editor) -> None:
     for node in list(filter(inductor.calls_a_subgraph, editor.graph.nodes)):
         with editor.graph.inserting_before(node):
             for given in filter(_is_computed_tensor, node.all_input_nodes):
-                node.replace_input_with(given, editor.emit(operators()[2], given))
+                node.replace_input_with(given, editor.emit(operators().lent, given))
 
 
 def _is_computed_tensor(node: Node) -> bool:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from math import prod
+from typing import Any
 
 from torch.fx import Graph, Node
 
@@ -15,15 +16,16 @@ from ..comparison import Baseline
 from ..runner import runner_for
 from ..task import Task
 from ..verdicts import Case, Margin, Verdict, total
-from .nodes import is_generated, is_last, sizes, value
+from .nodes import is_generated, is_last, name_of, sizes, value
 from .sites import Site
 
 _MARGIN = Margin(0.03, 1e-6, tie=0.03)
 _FOR_ANOTHER_ORDER = Margin(0.15, 0)  # Inductor's other kernels may like that order less
 _LAUNCH = 3e-6
+_ANY_ORDER = "mm", "addmm", "bmm", "sym_size"
 
 
-@dataclass
+@dataclass(eq=False)
 class Decision:
     site: Site
     task: Task
@@ -32,12 +34,17 @@ class Decision:
     taken: bool = False
     reason: str = ""
 
+    @property
+    def channels_last(self) -> bool:
+        """Whoever runs it."""
+        return self.task.spec.channels_last if self.taken else self.site.channels_last
+
 
 class Planner:
     """With `replayed`, the graph runs as a CUDA graph, and the host's time does not count."""
 
-    def __init__(self, replayed: bool) -> None:
-        self._replayed = replayed
+    def __init__(self, replayed: bool, first_saved: int | None = None) -> None:
+        self._replayed, self._first_saved = replayed, first_saved
         #: The cases whose verdicts were not final.
         self.provisional: list[Case] = []
         #: By each site's kind, if they are not Inductor's.
@@ -55,11 +62,11 @@ class Planner:
                 activation=tail.activation,
             )
             task = task._replace(fusion=fusion)
-        their_last = site.task.spec.channels_last
         settle = precision.at_any_size if site.is_symbolic else precision.like_pytorch
         # The evidence is of the bare pass, since that is all that PyTorch's operator runs.
-        task = task._replace(tf32=settle(site.task).tf32)
-        case = Case(runner_for(task), Baseline(their_last, share))
+        task = site.widened(task._replace(tf32=settle(site.task).tf32))
+        spec = site.task.spec if site.padding else None
+        case = Case(runner_for(task), Baseline(site.channels_last, share, site.copies(task), spec))
         # A graph for changing sizes follows one for the first size, whose verdicts it can borrow.
         verdict = case.verdict(not (site.is_symbolic and case.known()))
         if not verdict.final:
@@ -79,7 +86,7 @@ class Planner:
     ) -> list[Decision]:
         """A backward graph follows the orders that the forward one has `given` its tensors."""
         sites = [site for site in sites if site.task and _is_sound(site, site.task)]
-        theirs = {site: site.task.spec.channels_last for site in sites if site.task}
+        theirs = {site: site.channels_last for site in sites}
         liked = (
             {site: given.get(site.kind, theirs[site]) for site in sites}
             if given
@@ -88,7 +95,8 @@ class Planner:
         if may_reorder and liked != theirs:
             decisions = [self._best(site, liked[site]) for site in sites]
             can_run = all(each.verdict.origin != "failed" for each in decisions)
-            if can_run and (given or _pays(graph, decisions, self._replayed)):
+            copied = _copied(graph, decisions, self._first_saved)
+            if can_run and (given or _pays(decisions, copied, self._replayed)):
                 for each in decisions:
                     each.taken |= liked[each.site] != theirs[each.site]
                 self.orders = {site.kind: last for site, last in liked.items()}
@@ -135,30 +143,44 @@ def _comes_last(site: Site) -> bool:
     return any(is_last(value(node)) for node in (site.x, site.w, site.node.args[0]))
 
 
-def _linked(nodes: Iterable[Node], ends: set[Node], downward: bool) -> set[Node]:
-    """The nodes that only Inductor's own code separates from one of `ends`, and those."""
-    found = set(ends)
-    for node in nodes:
-        others = node.all_input_nodes if downward else node.users
-        if is_generated(node) and not found.isdisjoint(others):
+def _linked(graph: Graph, sources: set[Node]) -> set[Node]:
+    """The nodes that only Inductor's own code separates from one of `sources`, and those."""
+    found = set(sources)
+    for node in graph.nodes:
+        if is_generated(node) and not found.isdisjoint(node.all_input_nodes):
             found.add(node)
     return found
 
 
-def _pays(graph: Graph, decisions: list[Decision], replayed: bool) -> bool:
-    """Whether another order gains more than copying costs where tensors enter and leave it."""
+def _copied(graph: Graph, decisions: list[Decision], first_saved: int | None) -> set[Node]:
+    """The tensors that change order, wherever the sites' new one meets the rest of the graph."""
     ends = {each.site.node for each in decisions}
-    after, before = _linked(graph.nodes, ends, True), _linked(reversed(graph.nodes), ends, False)
+    moved = [each for each in decisions if each.task.spec.channels_last != each.site.channels_last]
+    after = _linked(graph, ends)
     copied: set[Node] = set()
-    for each in decisions:
-        site, last = each.site, each.task.spec.channels_last
-        assert site.task
-        if last != site.task.spec.channels_last:
-            entering = (node for node in site.inputs if node is not site.w and node not in after)
-            copied.update(node for node in entering if is_last(value(node)) != last)
-            if site.pass_ != "backward_filter" and before.isdisjoint(site.result.users):
-                copied.add(site.result)
-    tensors = [value(node) for node in copied]
+    for each in moved:
+        entering = (n for n in each.site.inputs if n is not each.site.w and n not in after)
+        copied.update(n for n in entering if is_last(value(n)) != each.task.spec.channels_last)
+    output = graph.output_node()
+    results: Any = output.args[0]
+    returned = set((results if isinstance(results, list | tuple) else [results])[:first_saved])
+
+    def needs_its_order(user: Node, node: Node) -> bool:
+        if user is output:
+            return node in returned
+        return not (is_generated(user) or user in ends or name_of(user) in _ANY_ORDER)
+
+    sources = {each.site.result for each in moved if each.site.pass_ != "backward_filter"}
+    for node in _linked(graph, sources):
+        has_an_order = getattr(value(node), "ndim", 0) > 2
+        if has_an_order and any(needs_its_order(user, node) for user in node.users):
+            copied.add(node)
+    return copied
+
+
+def _pays(decisions: list[Decision], copied: set[Node], replayed: bool) -> bool:
+    """Whether another order gains more than its copies cost."""
+    tensors = [value(node) for node in copied if None not in sizes(value(node))]
     bandwidth = runner_for(decisions[0].task).selector().context.hardware.bandwidth
     copying = sum(
         _LAUNCH + 2 * prod(sizes(each)) * each.dtype.itemsize / bandwidth

@@ -15,18 +15,25 @@ from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import torch
+from torch.fx import Node
 
+from ....problem import Shape, crossed
 from ....tuning.store.log import Log
 from .. import private
+from .nodes import layer_of
 
 
 class Row(NamedTuple):
     layer: str
     shape: str
-    taken: bool
+    runs: str
     theirs: float
     ours: float
     remark: str
+
+
+def row_of_rule(node: Node, shape: Shape, name: str) -> Row:
+    return Row(layer_of(node), crossed(shape), "rule", 0, 0, name)
 
 
 class _Line(NamedTuple):

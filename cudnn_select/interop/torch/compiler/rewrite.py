@@ -1,18 +1,28 @@
-"""Puts our operator in place of the sites that we have won."""
+"""Puts our operator in place of the sites that we have won, and readies the graph around them."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
+from ....fusion import Pitch
 from .editor import Editor
 from .lowerings import operators
 from .nodes import aten, is_last, value
-from .operands import gather, guard_subgraphs, order_saved
+from .operands import (
+    copy_slices_once,
+    gather,
+    guard_subgraphs,
+    order_inductors_operands,
+    order_saved,
+    order_scatters,
+)
 from .plan import Decision
-from .sites import GRADIENTS, can_move
+from .rules import borders, concatenation
+from .sites import GRADIENTS, Site, can_move
 
 _STEPS = {name: getattr(aten, name).Tensor for name in ("add", "sub", "mul", "div")}
 
@@ -41,17 +51,18 @@ def _folded(editor: Editor, decision: Decision) -> tuple[Node, Node | None]:
     return w, bias and editor.cast(bias, dtype)
 
 
-def _replace(editor: Editor, decision: Decision) -> None:
+def _replace(editor: Editor, decision: Decision) -> Node:
     site, task = decision.site, decision.task
     tail, last = site.tail if decision.fused else None, task.spec.channels_last
-    old = tail.end if tail else site.result
+    old = tail.end if tail else site.end
     inputs: list[Node | None] = list(site.inputs)
     like = {"backward_data": site.x, "backward_filter": site.w}.get(site.pass_)
     with editor.graph.inserting_before(old):
         if tail:
             inputs[1:] = *_folded(editor, decision), tail.residual
         present = [each for each in inputs if each]
-        new = editor.emit(operators()[0], present, task.text, last, like, is_last(value(old)))
+        says_last = is_last(value(old))
+        new = ours = editor.emit(operators().site, present, task.text, last, like, says_last)
         new.meta |= {
             name: site.node.meta[name] for name in ("stack_trace",) if name in site.node.meta
         }
@@ -60,7 +71,7 @@ def _replace(editor: Editor, decision: Decision) -> None:
             new = editor.emit(_STEPS["add"], new, editor.along(site.bias, 1, value(new).dim()))
     old.replace_all_uses_with(new)
     editor.successors[old] = new
-    for node in reversed((site.result, *tail.covered) if tail else (site.result,)):
+    for node in reversed((site.result, *site.crops, *(tail.covered if tail else ()))):
         editor.graph.erase_node(node)
     if site.pass_ != "forward":
         needed: Any = site.node.args[10]
@@ -69,14 +80,38 @@ def _replace(editor: Editor, decision: Decision) -> None:
         )
         if not site.node.users:
             editor.graph.erase_node(site.node)
+    return ours
 
 
-def rewrite(graph: Graph, decisions: list[Decision], first_saved: int | None) -> None:
+def _join(editor: Editor, nodes: dict[Decision, Node]) -> Iterator[tuple[Site, str]]:
+    """Apply the rules on concatenation, now that each pass has its last node."""
+    slices: dict[Node, list[Node]] = {}
+    for decision, node in nodes.items():
+        site, last = decision.site, decision.channels_last
+        if decision.taken and site.within and Pitch in decision.task.fusion:
+            slices.setdefault(site.within, []).append(node)
+            yield site, concatenation.SHARED
+        elif last and site.pass_ == "forward" and concatenation.join_history(editor, node):
+            yield site, concatenation.HISTORY
+    concatenation.share(editor, slices)
+
+
+def rewrite(
+    graph: Graph, decisions: list[Decision], first_saved: int | None
+) -> list[tuple[Site, str]]:
+    """Gives the name of each rule that applied, with its site."""
     editor, movable = Editor(graph), can_move(graph, [each.site for each in decisions])
-    for decision in decisions:
-        _replace(editor, decision)
+    nodes = {each: _replace(editor, each) if each.taken else each.site.node for each in decisions}
+    editor.left = {node: each.channels_last for each, node in nodes.items() if not each.taken}
+    applied = [(each.site, borders.NAME) for each in nodes if each.taken and each.site.padding]
+    applied += _join(editor, nodes) if movable else ()
+    editor.drop_unread()
+    order_inductors_operands(editor)
     copies = gather(editor) if movable else {}
     if first_saved is not None:
         order_saved(editor, first_saved, copies)
+    order_scatters(editor)
+    copy_slices_once(editor)
     guard_subgraphs(editor)
     graph.lint()  # type: ignore[no-untyped-call]
+    return applied

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from math import prod
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
+from ....fusion import Fusion, Pitch
+from ....problem import Padding
 from .. import private
 from ..calls import per_axis
 from ..task import DTYPES, Settings, Spec, Task, dtype_name
 from . import inductor
-from .nodes import aten, is_last, is_symbolic, sizes, value
+from .nodes import aten, fuses, is_last, is_symbolic, sizes, value
+from .rules import borders, concatenation
 from .tails import Tail, is_stored, share_of, tail_of
 
 GRADIENTS = "backward_data", "backward_filter"
@@ -33,11 +36,16 @@ class Site:
     reason: str = ""
     tail: Tail | None = None
     share: float = 0
+    # What rules/borders.py and rules/concatenation.py have found around a forward pass.
+    source: Node | None = None  # of the padding that x is
+    crops: list[Node] = field(default_factory=list)
+    padding: Padding = ()
+    within: Node | None = None  # a concatenation whose first channels x is
 
     @property
     def inputs(self) -> tuple[Node, Node]:
         g: Any = self.node.args[0]
-        by_pass = {"forward": (self.x, self.w), "backward_data": (g, self.w)}
+        by_pass = {"forward": (self.source or self.x, self.w), "backward_data": (g, self.w)}
         return by_pass.get(self.pass_, (self.x, g))
 
     @property
@@ -55,15 +63,29 @@ class Site:
         return is_symbolic(value(self.x))
 
     @property
-    def layer(self) -> str:
-        meta = self.node.meta
-        *_, (path, _) = (
-            meta.get("nn_module_stack") or meta.get("fwd_nn_module_stack") or {0: ("", 0)}
-        ).values()
-        names = [
-            each for each in re.findall(r"\w+", path) if each not in ("L", "_modules", "getattr")
-        ]
-        return ".".join(names[1:]) or self.node.name
+    def channels_last(self) -> bool:
+        """As Inductor would run it."""
+        return bool(self.task and self.task.spec.channels_last)
+
+    @property
+    def end(self) -> Node:
+        """Its result, once cropped."""
+        return self.crops[-1] if self.crops else self.result
+
+    def widened(self, task: Task) -> Task:
+        """A task of the bare pass, with what the rules have found around it."""
+        if self.padding:
+            task = task.with_spec(x_shape=sizes(value(self.inputs[0])), padding=self.padding)
+        if self.within and task.spec.channels_last:
+            pitch = Pitch(value(self.within).shape[1])
+            task = task._replace(fusion=Fusion(task.fusion.store, (pitch,)))
+        return task
+
+    def copies(self, task: Task) -> float:
+        """What a widened task spares Inductor on its input, in passes over its result."""
+        is_copied = Pitch in task.fusion or (self.source and not fuses(self.source))
+        k, c = task.spec.w_shape[:2]
+        return c * task.spec.groups * prod(task.spec.stride) / k if is_copied else 0
 
 
 def _stated(site: Site, layout_opt: bool, settings: Settings) -> Task | str:
@@ -128,7 +150,12 @@ def sites_of(graph: Graph, layout_opt: bool, settings: Settings) -> list[Site]:
     for site in sites:
         stated = _stated(site, layout_opt, settings)
         site.task, site.reason = (None, stated) if isinstance(stated, str) else (stated, "")
-    _attach_tails(graph, [site for site in sites if site.task and site.pass_ == "forward"])
+    forward = [site for site in sites if site.task and site.pass_ == "forward"]
+    if forward and can_move(graph, forward):
+        for site in forward:
+            borders.widen(site)
+        concatenation.widen(graph, forward)
+    _attach_tails(graph, forward)
     return sites
 
 
@@ -138,16 +165,16 @@ def _attach_tails(graph: Graph, sites: list[Site]) -> None:
     place = {node: i for i, node in enumerate(graph.nodes)}
     writes = [place[node] for node in graph.nodes if inductor.mutates(node)]
     stored = {node for node in graph.nodes if is_stored(node)}
-    claimed: set[Node] = set()
+    claimed = {site.x for site in sites if site.source}
 
     def longest(site: Site) -> Tail:
         assert site.task
         # A scale may take float16 weights out of their range, and is known only when it runs.
         scalable = site.task.dtype != "float16"
         scalable &= not site.task.spec.transposed or site.task.spec.groups == 1
-        tail = tail_of(site.node, scalable, stored, claimed, place)
+        tail = tail_of(site.end, scalable, stored, claimed, place)
         crosses = any(place[site.node] < each < place[tail.end] for each in writes)
-        return Tail(site.node) if crosses else tail
+        return Tail(site.end) if crosses else tail
 
     # One branch's tail ends in memory, to be the residual of the other's.
     stored |= {longest(site).end for site in sites}
@@ -157,7 +184,7 @@ def _attach_tails(graph: Graph, sites: list[Site]) -> None:
     # A tail that Inductor would absorb is left to it, and so absorbs the tails that feed it.
     for site in sorted(sites, key=lambda site: -place[site.tail.end if site.tail else site.node]):
         assert site.tail
-        if site.tail.covered or site.bias:
+        if site.tail.covered or site.bias or site.crops:
             site.share = share_of(site.tail.end, claimed, place)
         if not site.share:
             claimed.difference_update(site.tail.covered)

@@ -2,7 +2,7 @@
 
 PyTorch's ordinary layers pass theirs through `_conv_forward`, which we set on the instance. Any
 other module may call the functions itself, so hooks put a function mode around its forward. They
-are taken off again if its first call makes no such call.
+are taken off again if its first call makes no such call, and has no norm that we run.
 """
 
 from __future__ import annotations
@@ -18,12 +18,13 @@ import torch.nn.functional as F
 from torch import nn
 from torch.compiler import is_compiling, is_dynamo_compiling
 
+from ....problem import Shape
 from ....table import Table
 from ....tuning.plan import Countdown
 from .. import private
 from ..calls import PYTORCHS, Arguments, Convolver, kind_of
 from ..task import Settings, Tensor
-from . import patches
+from . import norms, patches
 from .functional import NO_KIND, hashable
 from .mode import SHY, names_a_convolution, per_thread, wants_the_mode
 from .routes import Route, is_first, route_for
@@ -76,6 +77,8 @@ class Hook(patches.Watcher):
     def _start(self, module: nn.Module) -> None:
         self._module: Callable[[], Any] = weakref.ref(module)
         self.routes: Table[object, Route] = Table(_MOST_OWN)
+        #: The shapes on which we have run its norm.
+        self.normalises: Table[object, Shape] = Table(_MOST_OWN)
         self._seen: Table[object, bool] = Table(1024)
         self._left: Table[object, Countdown] = Table(_MOST_OWN)
         self._inside: set[int] | None = set()  # threads; None once the hooks are off
@@ -104,7 +107,7 @@ class Hook(patches.Watcher):
         if self.rank and kind._conv_forward is _ORDINARY[self.rank - 1]._conv_forward:
             watches |= own.setdefault("_conv_forward", self.conv_forward) != self.conv_forward
         else:
-            watches |= isinstance(module, (patches.CONV_LAYER, *SHY))
+            watches |= isinstance(module, (patches.CONV_LAYER, *SHY, *norms.LAYERS))
         if watches and private.uncompiled(module) is module:
             self._hook()
 
@@ -190,7 +193,8 @@ class Hook(patches.Watcher):
         if isinstance(module, SHY):
             is_idle = not any(wants_the_mode(each) for each in mode.watched)
         else:
-            is_idle = not (self.calls_directly or names_a_convolution(module.__class__))
+            is_busy = self.calls_directly or bool(self.normalises)
+            is_idle = not (is_busy or names_a_convolution(module.__class__))
         is_idle &= result is not None
         with _hooking:
             assert self._inside is not None

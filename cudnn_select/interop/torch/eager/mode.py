@@ -1,4 +1,4 @@
-"""A function mode, for modules that call the convolution functions themselves."""
+"""A function mode, for modules that call the convolution functions themselves, and for norms."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
 from ..calls import PYTORCHS
-from . import patches
+from ..group_norm import FUNCTIONS as NORMS
+from . import norms, patches
 from .functional import hashable
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ _FUNCTIONS = {
 _NAMES = {function.__name__ for function in _FUNCTIONS}
 
 
-def _ordinary_call(
+def ordinary_call(
     input: Any, weight: Any, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1,
     groups: Any = 1,
 ) -> tuple[Any, ...]:  # fmt: skip
@@ -63,12 +64,14 @@ class _Mode(TorchFunctionMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if not is_compiling() and func in _FUNCTIONS and self.watched and self.watched[-1]:
-            hook, (rank, transposed) = self.watched[-1], _FUNCTIONS[func]
+        hook = None if is_compiling() or not self.watched else self.watched[-1]
+        if hook and func in NORMS and (y := norms.run(func, args, kwargs)) is not None:
+            hook.normalises.put(y.shape, y.shape)
+            return y
+        if hook and func in _FUNCTIONS:
+            rank, transposed = _FUNCTIONS[func]
             hook.calls_directly = True
-            x, w, bias, *rest = (_transposed_call if transposed else _ordinary_call)(
-                *args, **kwargs
-            )
+            x, w, bias, *rest = (_transposed_call if transposed else ordinary_call)(*args, **kwargs)
             if run := hook.find(x, w, bias, hashable((rank, transposed, *rest))):
                 return run(x, w, bias)
         return func(*args, **kwargs)
