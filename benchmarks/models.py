@@ -29,6 +29,7 @@ SIDES: dict[str, Callable[[Any], Any]] = {
     "inductor": torch.compile,
     "backend": lambda model: torch.compile(model, backend=backend()),
 }
+ORDERS = {4: torch.channels_last, 5: torch.channels_last_3d}
 PEERS = {"accelerate": "eager", "backend": "inductor"}
 LOSS_SCALE = 1024  # keeps float16 gradients out of the subnormal range
 WARM_UP, ROUNDS, ROUND = 60, 15, 0.03  # steps, and rounds of about so many seconds
@@ -111,8 +112,8 @@ def build(job: Job, names: list[str]) -> dict[str, Side]:
     dtype = torch.float32 if job.trains else job.dtype
     model, x = job.build().to("cuda", dtype), torch.rand(job.shape, device="cuda", dtype=dtype)
     if x.dim() > 3 and not job.in_float32:
-        order = torch.channels_last if x.dim() == 4 else torch.channels_last_3d
-        model, x = model.to(memory_format=order), x.to(memory_format=order)
+        for tensor in (x, *model.parameters()):  # Wan has layers of both ranks
+            tensor.data = tensor.to(memory_format=ORDERS.get(tensor.dim(), torch.preserve_format))
     model = model if job.trains else model.eval()
     if isinstance(model, WanStep):
         model.prime(x)
