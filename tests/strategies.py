@@ -143,6 +143,31 @@ def sliding_tiles(draw, pass_):
 
 
 @st.composite
+def sequences(draw):
+    """A problem for the kernel of channels-first sequences, and a name of it."""
+
+    def pick(*values):
+        return draw(st.sampled_from(values))
+
+    p = draw(problems(ranks=(1,), strides=(1,), dilations=(1,), dtypes=("float16",)))
+    channels, taps, size = pick(3, 1, 20), pick(4, 1, 2, 9, 31), pick(8, 4, 36, 64, 1000)
+    padding = taps - 1 + pick(0, 0, 4, 16)
+    before = draw(st.integers(0, padding))
+    p = p.replace(
+        pass_=pick("forward", "backward_data"),
+        c=channels,
+        k=channels,
+        groups=channels,
+        size=(size,),
+        kernel=(taps,),
+        padding=((before, padding - before),),
+        dtype=pick("float16", "bfloat16", "float32"),
+        channels_last=False,
+    )
+    return p, f"sequence{pick(1, 2, 4)}"
+
+
+@st.composite
 def mma_tiles(draw):
     """A problem for the tensor-core filter gradient, and the name of any tile."""
     shapes = {"channels": (8, 16, 40), "groups": (1, 1, 2), "kernels": (1, 2, 3)}

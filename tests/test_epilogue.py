@@ -22,6 +22,7 @@ WAYS = {
     "gemm": {"kernel": 1, "pad": 0},
     "depthwise1x8v1": {"k": 8, "groups": 8, "channels_last": False},
     "sliding4x4v2c8": {"k": 8, "groups": 8},
+    "sequence2": {"k": 8, "groups": 8, "size": (24,), "channels_last": False},
     "fold2x2/": {},
     "fold1x2/": {"c": 3, "k": 8},  # y is written where it lies
     "block2x2/": {"channels_last": False},

@@ -78,6 +78,13 @@ def test_sliding_kernels_compile(dtype, architecture, pass_):
         )
 
 
+@pytest.mark.parametrize("pass_", PASSES[:2])
+@pytest.mark.parametrize(("dtype", "architecture"), [("bfloat16", "sm_90"), ("float32", "sm_75")])
+def test_the_kernel_for_sequences_compiles(dtype, architecture, pass_):
+    p = plain(pass_, k=8, groups=8, size=(64,), dtype=dtype)
+    compile_for(registry.parse("sequence4").solver.kernel(p)[0].source, architecture)
+
+
 @pytest.mark.parametrize(
     ("dtype", "capability", "tile"), [("float16", 75, "32x256"), ("bfloat16", 90, "128x128")]
 )

@@ -12,6 +12,7 @@ from strategies import (
     mma_tiles,
     problems,
     rewritten,
+    sequences,
     sliding_tiles,
 )
 
@@ -96,6 +97,12 @@ def test_depthwise(problem, index):
 def test_sliding(pass_, data):
     p, tile = data.draw(sliding_tiles(pass_))
     check(p, tile.name)
+
+
+@settings(max_examples=30)
+@given(sequences())
+def test_sequences(case):
+    check(*case)
 
 
 @settings(max_examples=30)

@@ -17,6 +17,7 @@ from strategies import problems
 
 from cudnn_select import Cache, Conv2d, ConvTranspose2d
 from cudnn_select.candidates import registry
+from cudnn_select.errors import UnsupportedError
 from cudnn_select.interop import ndimage, signal
 from cudnn_select.interop.filtering.filter import LAST
 from cudnn_select.policy import BARRED_TRANSFORM, Policy
@@ -60,6 +61,18 @@ def test_a_candidate_that_spreads_nans_is_repaired(way, p):
     with pytest.raises(AssertionError):  # noqa: PT012
         for seed in range(8):
             Awkward(p, "nan", seed).check(lax)
+
+
+@pytest.mark.parametrize("pass_", ["forward", "backward_data"])
+def test_a_causal_sequence_needs_no_repair(pass_):
+    p = plain(pass_, k=8, groups=8, size=(24,), kernel=4, dtype="float16")
+    p = p.replace(padding=((3, 0),))
+    conv = pinned(p, "sequence2")
+    for kind in KINDS:
+        assert Awkward(p, kind).check(conv).name == "sequence2"
+    odd = p.replace(size=(23,))
+    with pytest.raises(UnsupportedError, match="multiples of 8 bytes"):
+        Case(odd).check(pinned(odd, "sequence2"))
 
 
 @settings(max_examples=12)

@@ -10,6 +10,7 @@ from .cudnn.classic import ClassicAlgorithm
 from .cudnn.engine import CudnnEngine, FusedEngine
 from .direct.line import Line
 from .direct.mma import Mma
+from .direct.sequence import Sequences
 from .direct.sliding import Sliding
 from .direct.stencil import Stencil, Unstaged
 from .direct.thin.contract import Contract
@@ -32,8 +33,8 @@ from .rewrites.transpose import Transpose
 P = TypeVar("P", bound=Part)
 
 #: These propose themselves, in this order, to be tried beside cuDNN's engines.
-SOLVERS: list[type[Solver]] = [Fourier, MatrixProduct, Sliding, Tiled, Mma, Expand, Contract, Outer]
-SOLVERS += [Stencil, Line]
+SOLVERS: list[type[Solver]] = [Fourier, MatrixProduct, Sliding, Sequences, Tiled, Mma]
+SOLVERS += [Expand, Contract, Outer, Stencil, Line]
 REWRITES: list[type[Rewrite]] = [Subsample, Transpose, Flip, Pad, Fold]
 # Others propose these.
 _MORE_SOLVERS: list[type[Solver]] = [CudnnEngine, FusedEngine, ClassicAlgorithm, Unstaged]

@@ -13,6 +13,7 @@ from strategies import (
     mma_tiles,
     problems,
     rewritten,
+    sequences,
     sliding_tiles,
 )
 
@@ -56,6 +57,13 @@ def test_depthwise(pass_, p, index):
 def test_sliding(pass_, data):
     p, tile = data.draw(sliding_tiles(pass_))
     Case(p).check(pinned(p, tile.name))
+
+
+@settings(max_examples=24)
+@given(sequences())
+def test_sequences(drawn):
+    p, name = drawn
+    assert Case(p).check(pinned(p, name)).name == name
 
 
 @settings(max_examples=24)
