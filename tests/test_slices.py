@@ -47,7 +47,7 @@ def test_a_slice_is_not_copied(start, options, repair, monkeypatch):
     p, programs = plain(dtype="float16", channels_last=True, **options), []
     monkeypatch.setattr(Plan, "executable", recorded)
     name = repair + in_blocks(p)
-    assert sliced(p, start).check(layer_for(p, algo=name)).name == name
+    assert sliced(p, start).check(layer_for(p, algo=name)).name.endswith(in_blocks(p))
     first = programs[-1].steps[0]
     assert (type(first), first.a.buffer) == (Cudnn, "a")
 

@@ -185,6 +185,16 @@ def test_a_dense_block_shares_one_buffer(rig, function, loses, pitches):
 
 
 @pytest.mark.inductor
+def test_a_layer_that_loses_on_a_slice_reads_its_own_concatenation(rig):
+    plain, rig.wins = growing(dense_block), lambda p: Pitch not in p.fusion
+    model, x = compiled(plain), last(2, 8, 6, 5)
+    with torch.no_grad():
+        assert_all_near(model(x), plain(x))
+    assert [Pitch in p.fusion for p in rig.ran] == [False] * 4
+    assert not rules_of(model)
+
+
+@pytest.mark.inductor
 def test_a_concatenation_that_is_saved_for_the_backward_pass_is_not_shared(rig):
     plain, x = growing(lambda *given: dense_block(*given)[0]), last(2, 8, 6, 5, grad=True)
     assert_all_near(step(compiled(plain), x), step(plain, x))

@@ -82,12 +82,12 @@ def _times(ours: Runner, baseline: Baseline) -> tuple[Timing, Timing]:
         calls["pass"] = lambda: (
             a.new_empty(count).relu_() if added is None else a.new_empty(count).add_(added)
         )
-    if baseline.copies:
-        calls["copy"] = lambda: a.new_empty(count).relu_()
+    if baseline.copies:  # at its whole size, since a part of it might stay in the L2 cache
+        calls["copy"] = lambda: a.new_empty(math.ceil(baseline.copies * count)).relu_()
     times = race(calls, ours.plan().choice.time)
     (device, host), share = times["theirs"], baseline.share or 0
     one_pass, copy = (times.get(name, Timing(0, 0)) for name in ("pass", "copy"))
-    device += share * one_pass.device + baseline.copies * copy.device
+    device += share * one_pass.device + copy.device
     return Timing(device, host + share * one_pass.host + copy.host), times["ours"]
 
 

@@ -50,7 +50,7 @@ class Planner:
         #: By each site's kind, if they are not Inductor's.
         self.orders: dict[str, bool] = {}
 
-    def _judged(self, site: Site, last: bool, fused: bool) -> Decision:
+    def _judged(self, site: Site, last: bool, fused: bool, sliced: bool) -> Decision:
         assert site.task
         task, share = site.task.with_spec(channels_last=last), site.share if fused else 0
         if share and (tail := site.tail):
@@ -64,7 +64,7 @@ class Planner:
             task = task._replace(fusion=fusion)
         settle = precision.at_any_size if site.is_symbolic else precision.like_pytorch
         # The evidence is of the bare pass, since that is all that PyTorch's operator runs.
-        task = site.widened(task._replace(tf32=settle(site.task).tf32))
+        task = site.widened(task._replace(tf32=settle(site.task).tf32), sliced)
         spec = site.task.spec if site.padding else None
         case = Case(runner_for(task), Baseline(site.channels_last, share, site.copies(task), spec))
         # A graph for changing sizes follows one for the first size, whose verdicts it can borrow.
@@ -74,12 +74,17 @@ class Planner:
         reason = _MARGIN._replace(minds_host=not self._replayed).objection([verdict])
         return Decision(site, task, verdict, bool(share), not reason, reason)
 
-    def _best(self, site: Site, last: bool) -> Decision:
+    def _fused_or_bare(self, site: Site, last: bool, sliced: bool) -> Decision:
         """If the tail costs Inductor a whole pass, a bare pass of ours cannot do better."""
-        fused = self._judged(site, last, True)
+        fused = self._judged(site, last, True, sliced)
         if fused.taken or site.share in (0, 1):
             return fused
-        return max(fused, self._judged(site, last, False), key=lambda each: each.verdict.saving)
+        return max(fused, self._judged(site, last, False, sliced), key=_saving)
+
+    def _best(self, site: Site, last: bool) -> Decision:
+        """cuDNN is slower on a slice of channels, at times by more than their copy costs."""
+        ways = (True, False) if site.within and last else (False,)
+        return max((self._fused_or_bare(site, last, sliced) for sliced in ways), key=_saving)
 
     def plan(
         self, graph: Graph, sites: list[Site], may_reorder: bool, given: Mapping[str, bool]
@@ -102,6 +107,10 @@ class Planner:
                 self.orders = {site.kind: last for site, last in liked.items()}
                 return _with_ties(decisions)
         return _with_ties([self._best(site, theirs[site]) for site in sites])
+
+
+def _saving(decision: Decision) -> tuple[bool, float]:
+    return decision.taken, decision.verdict.saving
 
 
 def _with_ties(decisions: list[Decision]) -> list[Decision]:

@@ -72,11 +72,11 @@ class Site:
         """Its result, once cropped."""
         return self.crops[-1] if self.crops else self.result
 
-    def widened(self, task: Task) -> Task:
+    def widened(self, task: Task, sliced: bool) -> Task:
         """A task of the bare pass, with what the rules have found around it."""
         if self.padding:
             task = task.with_spec(x_shape=sizes(value(self.inputs[0])), padding=self.padding)
-        if self.within and task.spec.channels_last:
+        if self.within and sliced:
             pitch = Pitch(value(self.within).shape[1])
             task = task._replace(fusion=Fusion(task.fusion.store, (pitch,)))
         return task
