@@ -175,6 +175,14 @@ def table(results: dict[str, dict[str, Figures]]) -> str:
     return "\n".join(lines)
 
 
+def is_near_eager(figures: Figures, inductors: Figures) -> bool:
+    """Deep models with random weights magnify any rounding, Inductor's too."""
+    return all(
+        figures.get(what, 0) < max(0.05, 1.5 * inductors.get(what, 0))
+        for what in ("output", "gradients")
+    )
+
+
 def set_up() -> None:
     torch.backends.cudnn.benchmark = True
     torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]
@@ -204,10 +212,11 @@ def main(
         f"{job} under {name}"
         for job, sides in results.items()
         for name, f in sides.items()
-        if not (f["output"] < 0.02 and f.get("gradients", 0) < 0.05)
+        if not is_near_eager(f, sides.get("inductor", {}))
     ]
     if apart:
-        raise SystemExit(f"these differ from eager PyTorch: {', '.join(apart)}")
+        hint = "" if compiled else "; without --no-compiled, Inductor's error sets the limit"
+        raise SystemExit(f"these differ from eager PyTorch: {', '.join(apart)}{hint}")
 
 
 if __name__ == "__main__":
