@@ -1,6 +1,7 @@
 """What surrounds a convolution, through Inductor itself."""
 
 import copy
+import re
 
 import pytest
 from on_graphs import Graph, tensors
@@ -16,6 +17,7 @@ from cudnn_select.interop.torch.compiler.rules import (
     concatenation,
     norms,
     padding,
+    reflections,
     taps,
     upsampling,
 )
@@ -220,6 +222,84 @@ def test_frames_are_written_behind_their_history(rig, wins):
     assert [each.stride()[1:] for each in actual] == [each.stride()[1:] for each in expected]
     assert [p.kernel for p in rig.ran] == ([(3, 3), (3, 3, 3)] if wins else [])
     assert rules_of(model) == [taps.NAME, padding.NAME, concatenation.HISTORY]
+
+
+def between_two_layers(function, rank=3):
+    layer = (nn.Conv2d, nn.Conv3d)[rank - 2]
+    plain = Module(lambda x, a, b: b(function(a(x))), layer(16, 16, 1), layer(16, 4, 3))
+    return plain.to(memory_format=ORDERS[rank + 2])
+
+
+def allocated(code, channels=16):
+    """The sizes of the whole tensors that Inductor's code makes."""
+    shapes = re.findall(rf"empty_strided_\w+\(\(1, {channels}, ([\d, ]+)\)", code)
+    sizes = [tuple(map(int, each.split(", "))) for each in shapes]
+    return [each for each in sizes if min(each) > 1]
+
+
+@pytest.mark.inductor
+@pytest.mark.parametrize(("mode", "rank"), [("reflect", 3), ("replicate", 2)])
+def test_a_border_is_written_once(mode, rank):
+    def bordered(x):
+        return F.pad(F.silu(F.group_norm(x, 2)), (2, 1, 1, 1, 2, 0)[: 2 * rank], mode)
+
+    plain, x = between_two_layers(bordered, rank), last(1, 16, *(5, 9, 11)[-rank:], grad=True)
+    model = compiled(plain)
+    with torch.no_grad():
+        actual, (code,) = run_and_get_code(model, x)
+        assert_all_near([actual], [plain(x)])
+    assert [each for each in allocated(code) if each != x.shape[2:]] == [(7, 11, 14)[-rank:]]
+    assert reflections.NAME in rules_of(model)
+    if rank == 3:
+        assert_all_near(step(model, x), step(plain, x))
+
+
+def test_a_border_that_is_also_read_halfway_stays():
+    gather = torch.ops.aten._unsafe_index.Tensor
+
+    def halfway(x, w):
+        backwards = 4 - torch.arange(5, device=DEVICE)
+        rows = gather(x, [None, None, backwards])
+        return F.conv2d(gather(rows, [None, None, None, backwards]), w), rows
+
+    graph = Graph(halfway, tensors((2, 8, 5, 5), (8, 8, 3, 3)))
+    assert len(graph.tasks) == 1
+    assert len(graph.module.graph.find_nodes(op="call_function", target=gather)) == 2
+
+
+@pytest.mark.inductor
+def test_a_border_that_is_returned_keeps_its_strides_at_every_size():
+    def returned(x, layer):
+        padded = F.pad(x.sin(), (1, 2, 2, 1), "reflect")
+        return layer(padded), padded
+
+    plain = Module(returned, nn.Conv2d(8, 4, 3))
+    model, theirs = compiled(plain, dynamic=True), torch.compile(plain, dynamic=True)
+    for x in (last(2, 8, 6, 5), last(3, 8, 7, 9)):
+        with torch.no_grad():
+            actual, expected = model(x), theirs(x)
+        assert_all_near(actual, expected)
+        assert actual[1].stride() == expected[1].stride()
+    assert rules_of(model) == [reflections.NAME]
+
+
+@pytest.mark.inductor
+@pytest.mark.parametrize(
+    "norm",
+    [
+        lambda x: F.normalize(x, dim=1),
+        lambda x: F.layer_norm(x.movedim(1, -1), (16,)).movedim(-1, 1),
+    ],
+    ids=["rms", "layer"],
+)
+def test_a_norm_across_channels_is_one_kernel(norm):
+    plain = between_two_layers(lambda x: F.pad(F.silu(norm(x)), (1, 1) * 3))
+    x = last(1, 16, 5, 9, 11)
+    with torch.no_grad():
+        actual, (code,) = run_and_get_code(compiled(plain), x)
+        assert_all_near([actual], [plain(x)])
+    _, between, _ = code.split("extern_kernels.cudnn_select(")
+    assert len(re.findall(r"^ +(cpp|triton)_\w*fused", between, re.MULTILINE)) == 1
 
 
 @pytest.mark.inductor

@@ -21,7 +21,7 @@ from .operands import (
     order_scatters,
 )
 from .plan import Decision
-from .rules import borders, concatenation
+from .rules import borders, concatenation, reflections
 from .sites import GRADIENTS, Site, can_move
 
 _STEPS = {name: getattr(aten, name).Tensor for name in ("add", "sub", "mul", "div")}
@@ -84,7 +84,7 @@ def _replace(editor: Editor, decision: Decision) -> Node:
 
 
 def _join(editor: Editor, nodes: dict[Decision, Node]) -> Iterator[tuple[Site, str]]:
-    """Apply the rules on concatenation, now that each pass has its last node."""
+    """Apply the rules on concatenation and borders, now that each pass has its last node."""
     slices: dict[Node, list[Node]] = {}
     for decision, node in nodes.items():
         site, last = decision.site, decision.channels_last
@@ -93,6 +93,8 @@ def _join(editor: Editor, nodes: dict[Decision, Node]) -> Iterator[tuple[Site, s
             yield site, concatenation.SHARED
         elif last and site.pass_ == "forward" and concatenation.join_history(editor, node):
             yield site, concatenation.HISTORY
+        elif site.pass_ == "forward" and reflections.join(editor, node):
+            yield site, reflections.NAME
     concatenation.share(editor, slices)
 
 

@@ -1,8 +1,9 @@
 """Rules: each matches what surrounds a convolution, and states it in a cheaper, equal way.
 
 Most change Dynamo's graph, through `calls.py`. Autograd then derives their gradients, and both
-Inductor and our search work on what they leave. `borders.py` and `concatenation.py` work on
-Inductor's graph instead: they widen a site, and hold where that is measured to be ours.
+Inductor and our search work on what they leave. `borders.py`, `concatenation.py` and
+`reflections.py` work on Inductor's graph instead. The first two widen a site, and hold where that
+is measured to be ours.
 """
 
 from __future__ import annotations
