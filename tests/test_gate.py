@@ -212,7 +212,7 @@ def test_without_room_for_a_check_unusual_padding_is_kept_from_cudnn(
 ):
     case = Case(p := SMALL.replace(padding=((padding, padding),) * 2))
     conv = layer_for(p, algo="heuristic", deterministic=deterministic, cache=Cache(None))
-    cpu.cupy.state.limit = cpu.cupy.state.used + 100_000
+    cpu.leave_free(100_000)
     with pytest.warns(CudnnSelectWarning, match="not checked yet"):
         choice = case.check(conv)
     assert (choice.name.startswith("pad/"), choice.ranking[0].checked) == (padded, False)
@@ -232,7 +232,7 @@ def test_without_room_for_a_check_a_candidate_that_cannot_load_gives_way(cpu, mo
     conv = layer_for(p, algo=mode, time_budget=0.02, cache=Cache(None))
     with monkeypatch.context() as patch:
         patch.setattr(context, "BlasHandle", no_room)
-        cpu.cupy.state.limit = cpu.cupy.state.used + 200_000
+        cpu.leave_free(200_000)
         with pytest.warns(CudnnSelectWarning, match="short of memory"):
             choice = case.check(conv)
     assert (choice.name.startswith("engine"), choice.ranking[0].checked) == (True, False)

@@ -182,7 +182,7 @@ def test_what_fitted_in_scarce_memory_is_kept_until_there_is_more(cpu, tmp_path)
     prepare = functools.partial(
         Conv2d.prepare, pass_="forward", x_shape=p.shape("x"), w_shape=p.shape("w"), dtype=p.dtype
     )
-    cpu.cupy.state.limit = p.traffic + 10 * GUARD + 100_000
+    cpu.leave_free(p.traffic + 10 * GUARD + 100_000)
     with pytest.warns(CudnnSelectWarning, match="it is tuned within"):
         first = prepare(Conv2d(padding=1, cache=Cache(tmp_path)))
     cpu.timed.clear()

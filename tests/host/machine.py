@@ -8,6 +8,7 @@ or a matrix product by NumPy. Timings are scripted.
 import contextlib
 import ctypes
 import functools
+import gc
 import hashlib
 import os
 import re
@@ -172,6 +173,10 @@ class Machine:
 
     def __init__(self):
         self.cupy, self.launched, self.timed, self.now = cupy, cupy.launched, [], 0.0
+
+    def leave_free(self, size):
+        gc.collect()  # else what earlier tests dropped could make room at any time
+        cupy.state.limit = cupy.state.used + size
 
     def seconds(self, config, problem):
         return 2e-5 + 1e-7 * config.engine
