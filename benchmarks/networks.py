@@ -222,6 +222,7 @@ JOBS = (
     | OTHERS
     | {
         "segresnet": Job(segresnet, (1, 4, 128, 128, 128), True),
+        "segresnet_batch2": Job(segresnet, (2, 4, 128, 128, 128), True),
         "ssim": Job(lambda: Ssim(_IMAGES), _IMAGES, True, in_float32=True),
         "alexnet": Job(lambda: torchvision_model("alexnet").eval(), (128, 3, 224, 224), True),
         "nf_resnet26": Job(nf_resnet, (32, 3, 224, 224), True),
