@@ -178,8 +178,8 @@ def table(results: dict[str, dict[str, Figures]]) -> str:
 def is_near_eager(figures: Figures, inductors: Figures) -> bool:
     """Deep models with random weights magnify any rounding, Inductor's too."""
     return all(
-        figures.get(what, 0) < max(0.05, 1.5 * inductors.get(what, 0))
-        for what in ("output", "gradients")
+        figures.get(what, 0) < max(least, 1.5 * inductors.get(what, 0))
+        for what, least in (("output", 0.02), ("gradients", 0.05))
     )
 
 
