@@ -34,7 +34,7 @@ def in_blocks(p):
     return next(each.name for each in found if not each.compiles(pitched, builder()))
 
 
-@pytest.mark.parametrize("repair", ["", "repair/"])
+@pytest.mark.parametrize("repair", ["", "repair0/"])  # cuDNN's first engine here loses -Inf
 @pytest.mark.parametrize(
     ("start", "options"),
     [(0, {"c": 48}), (16, {"c": 32, "stride": 2, "bias": True}), (8, {"size": (20,)})],

@@ -113,7 +113,9 @@ def test_a_fir_of_16383_taps_is_summed_directly(cp):
     x, w = (np.random.default_rng(0).random(size, "float32") for size in (40_000, 16_383))
     conv = Conv1d(algo="instant")
     y = conv(cp.asarray(x[None, None]), cp.asarray(w[None, None]))
-    assert_close(y[0, 0], np.correlate(x.astype(float), w.astype(float)), "float32")
+    # np.correlate wakes BLAS's threads for each output, which takes minutes on a busy machine.
+    windows = np.lib.stride_tricks.sliding_window_view(x.astype(float), len(w))
+    assert_close(y[0, 0], np.einsum("ot,t->o", windows, w.astype(float)), "float32")
     assert conv.choice().name.startswith("stencil")
 
 
