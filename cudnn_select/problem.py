@@ -19,6 +19,7 @@ from .fusion import (
     Border,
     Factor,
     Fusion,
+    OutputPitch,
     Pitch,
     Residual,
     Scale,
@@ -200,8 +201,12 @@ class Problem:
 
     def shape_in_memory(self, role: Role) -> Shape:
         """That of the whole tensor, if this one is a slice of it."""
-        pitch = self.fusion.get(Pitch) if role == "x" else None
-        return (self.n, pitch.channels, *self.size) if pitch else self.shape(role)
+        read = self.fusion.get(Pitch) if role == "x" else None
+        pitch, shape = (
+            self.fusion.get(OutputPitch) if role == self.written else read,
+            self.shape(role),
+        )
+        return (self.n, pitch.channels, *shape[2:]) if pitch else shape
 
     def strides(self, role: Role) -> Shape:
         return dense_strides(self.shape_in_memory(role), self.channels_last)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ..errors import CudnnError, UnsupportedError
-from ..fusion import Sparse, Whole
+from ..fusion import Gain, OutputPitch, Sparse, Whole
 from ..problem import Problem
 from . import estimate, registry
 from .builder import Builder
@@ -103,7 +103,8 @@ def families(
         if counts[pattern] <= most_of_a_kind:
             found.append(family)
     # The estimates are of a free epilogue, so of two equal ones the fused family goes first.
-    fused = [replace(f, fused=True, estimate=0.99 * f.estimate) for f in found if fuses(f.inner)]
+    fusing = () if problem.fusion.only(Gain, OutputPitch).store else found  # see with_finish_after
+    fused = [replace(f, fused=True, estimate=0.99 * f.estimate) for f in fusing if fuses(f.inner)]
     return [found[0], *fused, *found[1:]]
 
 

@@ -15,17 +15,21 @@ from ..fusion import (
     Blended,
     Factor,
     Fusion,
+    Gain,
     Op,
+    OutputPitch,
     Residual,
     Scale,
     Sparse,
+    Statistics,
     Unrounded,
     Whole,
 )
 from ..problem import OPERANDS, Problem, round_up
-from ..program.around import with_kernel_after, with_kernel_before
+from ..program.around import with_finish_after, with_kernel_after, with_kernel_before
 from ..program.finish import finish
-from ..program.repair import Doubt
+from ..program.repair import Doubt, is_repairable
+from ..program.statistics import with_statistics_after
 from ..program.steps import (
     BIAS,
     OUT,
@@ -59,11 +63,17 @@ def lower(candidate: Candidate, p: Problem, builder: Builder) -> Program:
     if rewrites and any(map(rewrites[0].absorbs, p.fusion)):
         rest = tuple(each for each in candidate.rewrites if each is not rewrites[0])
         return lower(Candidate(rest, solver), rewrites[0].apply(p).inner, builder)
-    left = p.fusion.where(lambda op: rewrites or not solver.absorbs(op))
+    left = p.fusion.where(
+        lambda op: rewrites or not solver.absorbs(op) or (asked and not is_repairable(op))
+    )
     require(Whole not in left, "it cannot round as SciPy's integers need")
     again = functools.partial(lower, candidate, builder=builder)
-    if left.store and p.fusion.without(Blended, Unrounded).store:
+    if left.store and Statistics in p.fusion:
+        return with_statistics_after(again, p).taking(p.fusion)
+    if left.store and p.fusion.without(Blended, Unrounded, Gain, OutputPitch).store:
         return with_kernel_after(again, p).taking(p.fusion)
+    if left.store and p.fusion.only(Gain, OutputPitch).store:
+        return with_finish_after(again, p).taking(p.fusion)
     if left.without(Sparse).load:
         return with_kernel_before(again, p).taking(p.fusion)
 

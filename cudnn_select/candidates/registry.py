@@ -8,6 +8,7 @@ from typing import TypeVar
 from ..errors import ArgumentError
 from .cudnn.classic import ClassicAlgorithm
 from .cudnn.engine import CudnnEngine, FusedEngine
+from .direct.dense.solver import Dense
 from .direct.line import Line
 from .direct.mma import Mma
 from .direct.sequence import Sequences
@@ -34,7 +35,7 @@ P = TypeVar("P", bound=Part)
 
 #: These propose themselves, in this order, to be tried beside cuDNN's engines.
 SOLVERS: list[type[Solver]] = [Fourier, MatrixProduct, Sliding, Sequences, Tiled, Mma]
-SOLVERS += [Expand, Contract, Outer, Stencil, Line]
+SOLVERS += [Expand, Contract, Outer, Stencil, Line, Dense]
 REWRITES: list[type[Rewrite]] = [Subsample, Transpose, Flip, Pad, Fold]
 # Others propose these.
 _MORE_SOLVERS: list[type[Solver]] = [CudnnEngine, FusedEngine, ClassicAlgorithm, Unstaged]

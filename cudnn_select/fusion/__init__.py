@@ -1,14 +1,25 @@
 """What a pass does to values as it reads and writes them.
 
 `op.py` says what an op is, and `fusion.py` holds several as one value. `blend.py` has the ops of a
-layer's epilogue, `stored.py` those about the form in memory, and `borders.py` those of filters.
+layer's epilogue, `stored.py` those about the form in memory, `borders.py` those of filters, and
+`neighbours.py` those of the layers around it.
 """
 
 from .blend import Accumulate, Activation, Bias, Blended, Factor, Residual, Scale
 from .borders import Border, Sparse
 from .fusion import PLAIN, Fusion
+from .neighbours import Gain, Gate, Statistics
 from .op import Op, Operand, Values
-from .stored import ConvertInput, ConvertOutput, ConvertWeights, Pitch, Stored, Unrounded, Whole
+from .stored import (
+    ConvertInput,
+    ConvertOutput,
+    ConvertWeights,
+    OutputPitch,
+    Pitch,
+    Stored,
+    Unrounded,
+    Whole,
+)
 
 __all__ = [
     "PLAIN",
@@ -22,12 +33,16 @@ __all__ = [
     "ConvertWeights",
     "Factor",
     "Fusion",
+    "Gain",
+    "Gate",
     "Op",
     "Operand",
+    "OutputPitch",
     "Pitch",
     "Residual",
     "Scale",
     "Sparse",
+    "Statistics",
     "Stored",
     "Unrounded",
     "Values",

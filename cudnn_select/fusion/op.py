@@ -14,11 +14,12 @@ OPS: dict[str, type[Op]] = {}
 
 
 class Operand(NamedTuple):
-    """An array that an op reads. Kernels have its address as ``o.NAME``."""
+    """An array that an op reads, or a statistic that it writes. Kernels have it as ``o.NAME``."""
 
     name: str
-    per: Literal["tensor", "channel", "element"]
+    per: Literal["tensor", "channel", "element", "statistic"]
     dtype: str = ""  # empty for that of the problem
+    neutral: float = 0  # with this value it leaves the sums as they are
 
 
 @dataclass(frozen=True)

@@ -65,6 +65,18 @@ class Pitch(Op):
 
 
 @dataclass(frozen=True)
+class OutputPitch(Op):
+    """The same of the result, and so of any residual. The other channels are left as they are."""
+
+    channels: int
+    stage = 30
+
+    @property
+    def macros(self) -> Mapping[str, int]:
+        return {"OUTPUT_PITCH": self.channels}
+
+
+@dataclass(frozen=True)
 class Whole(Stored):
     """SciPy's integers. Dropping the fraction makes the last bit of each sum matter.
 

@@ -24,7 +24,7 @@ def _driver() -> Any:
     return ffi.dlopen("libcuda.so.1")
 
 
-def _call(function: str, *arguments: object) -> None:
+def call(function: str, *arguments: object) -> None:
     if status := getattr(_driver(), function)(*arguments):
         raise _error(function, status)
 
@@ -39,11 +39,11 @@ def _error(function: str, status: int) -> CudnnError:
 def relaxed_capture() -> Iterator[None]:
     """Let this thread allocate and load modules while a stream is being captured."""
     mode = ffi.new("int *", CONSTANTS["CU_STREAM_CAPTURE_MODE_RELAXED"])
-    _call("cuThreadExchangeStreamCaptureMode", mode)
+    call("cuThreadExchangeStreamCaptureMode", mode)
     try:
         yield
     finally:
-        _call("cuThreadExchangeStreamCaptureMode", mode)
+        call("cuThreadExchangeStreamCaptureMode", mode)
 
 
 def capture_of(stream: int) -> tuple[int, Any]:
@@ -51,7 +51,7 @@ def capture_of(stream: int) -> tuple[int, Any]:
     status, number, graph = ffi.new("int *"), ffi.new("uint64_t *"), ffi.new("CUgraph *")
     # Later forms of this call need a newer driver than cuDNN does.
     handle = ffi.cast("CUstream", stream)
-    _call("cuStreamGetCaptureInfo_v2", handle, status, number, graph, ffi.NULL, ffi.NULL)
+    call("cuStreamGetCaptureInfo_v2", handle, status, number, graph, ffi.NULL, ffi.NULL)
     return int(number[0]), graph[0]
 
 
@@ -61,11 +61,11 @@ class KernelNode:
     def __init__(self, stream: int, size: int) -> None:
         status, count, nodes = ffi.new("int *"), ffi.new("size_t *"), ffi.new("CUgraphNode **")
         handle = ffi.cast("CUstream", stream)
-        _call("cuStreamGetCaptureInfo_v2", handle, status, ffi.NULL, ffi.NULL, nodes, count)
+        call("cuStreamGetCaptureInfo_v2", handle, status, ffi.NULL, ffi.NULL, nodes, count)
         if count[0] != 1:
             raise CudnnError("cuStreamGetCaptureInfo_v2", f"{count[0]} nodes were captured last")
         self._node, self._launch = nodes[0][0], ffi.new("CUDA_KERNEL_NODE_PARAMS_v2 *")
-        _call("cuGraphKernelNodeGetParams_v2", self._node, self._launch)
+        call("cuGraphKernelNodeGetParams_v2", self._node, self._launch)
         first, second = self._launch.kernelParams[0:2]
         #: A copy of the first argument.
         self.argument = bytearray(ffi.buffer(first, size))
@@ -98,8 +98,8 @@ class GraphWatch:
         post = ffi.cast("CUhostFn", ctypes.cast(self._libc.sem_post, ctypes.c_void_p).value)
         token, data = ffi.new("CUuserObject *"), ffi.cast("void *", self._semaphore.value)
         flags = CONSTANTS["CU_USER_OBJECT_NO_DESTRUCTOR_SYNC"]
-        _call("cuUserObjectCreate", token, data, post, 1, flags)
-        _call("cuGraphRetainUserObject", graph, token[0], 1, CONSTANTS["CU_GRAPH_USER_OBJECT_MOVE"])
+        call("cuUserObjectCreate", token, data, post, 1, flags)
+        call("cuGraphRetainUserObject", graph, token[0], 1, CONSTANTS["CU_GRAPH_USER_OBJECT_MOVE"])
 
     def finished(self) -> bool:
         """True once; the watch must not be asked again after that."""

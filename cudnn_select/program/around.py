@@ -14,12 +14,16 @@ from ..fusion import (
     ConvertOutput,
     ConvertWeights,
     Fusion,
+    Gain,
+    OutputPitch,
+    Residual,
+    Scale,
     Sparse,
     Unrounded,
 )
 from ..problem import OPERANDS, Problem, round_up
 from ..runtime.memory import WORKSPACE_ALIGNMENT
-from .finish import pointwise
+from .finish import finish, pointwise
 from .steps import OUT, WORKSPACE, A, B, Kernel, Program, Step
 
 Lower = Callable[[Problem], Program]
@@ -46,8 +50,9 @@ def with_kernel_before(lower: Lower, p: Problem) -> Program:
 def with_kernel_after(lower: Lower, p: Problem) -> Program:
     """The rest, and then the store ops that follow the blended ones."""
     require(Unrounded not in p.fusion, "no other op takes unrounded sums")
-    last = Fusion(p.fusion.without(Blended).store)
-    inner = p.replace(fusion=Fusion(p.fusion.only(Blended).store, p.fusion.load))
+    require(OutputPitch not in p.fusion, "only blended ops and a gain can write a slice")
+    last = Fusion(p.fusion.without(Blended, Gain).store)
+    inner = p.replace(fusion=Fusion(p.fusion.only(Blended, Gain).store, p.fusion.load))
     # An operand may be `out` itself.
     apart = ConvertOutput in last or any(each.per == "element" for each in last.operands)
     require(not (apart and Accumulate in p.fusion), "beta needs the sums to be written in place")
@@ -55,4 +60,17 @@ def with_kernel_after(lower: Lower, p: Problem) -> Program:
     first, sums = lower(inner), WORKSPACE if apart else OUT
     call = pointwise(p.dtype, p.shape(p.written), p.channels_last)
     steps = *first.placed(A, B, sums, WORKSPACE.plus(size)), Kernel(call, a=sums, fusion=last)
+    return Program(steps, size + first.workspace, first.notes, first.suspect)
+
+
+def with_finish_after(lower: Lower, p: Problem) -> Program:
+    """The sums, and then the whole epilogue, since a gain comes before it and a pitch after it."""
+    require(p.written != "w" and not p.number.complex, "a gain or a pitch needs a real activation")
+    require(p.channels_last or OutputPitch not in p.fusion, "a slice needs channels last")
+    inner = p.replace(fusion=Fusion(p.fusion.only(Scale).store, p.fusion.load))
+    apart = p.fusion.only(OutputPitch, Accumulate, Residual).store
+    size = round_up(p.nbytes(p.written), WORKSPACE_ALIGNMENT) if apart else 0
+    first, sums = lower(inner), WORKSPACE if apart else OUT
+    last = Kernel(finish(p), a=sums, fusion=Fusion(p.fusion.after(inner.fusion).store))
+    steps = *first.placed(A, B, sums, WORKSPACE.plus(size)), last
     return Program(steps, size + first.workspace, first.notes, first.suspect)

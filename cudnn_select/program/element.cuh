@@ -138,6 +138,12 @@ __device__ inline Real activation(Real x, Real slope) {
 #endif
 }
 
+#ifdef GATE
+__device__ inline Real gated(Real value, Real gate, Real leak) {
+    return LEAKY_GATE ? (gate > 0 ? value : leak * value) : gate <= 0 ? 0 : value;
+}
+#endif
+
 #ifndef RESIDUAL
 #define RESIDUAL 0
 #endif

@@ -12,13 +12,14 @@ from typing import Any
 from ..fusion import Bias, Factor, Fusion, Residual
 from ..lowlevel import driver
 from ..lowlevel.cublas import Gemm
+from ..lowlevel.tensor_maps import Argument
 from ..problem import ALIGNMENT, OPERANDS
 from ..runtime import compiler, streams
 from ..runtime.context import Context, current_context
 from ..runtime.memory import Block
 from ..runtime.replay import Nodes, Replays
 from .kernels import KernelCall, text_of
-from .steps import OUT, RESIDUAL, A, B, Blas, Classic, Cudnn, Fft, Kernel, Mend, Program, Ref, Step
+from .steps import OUT, A, B, Blas, Classic, Cudnn, Fft, Kernel, Mend, Program, Ref, Step
 
 #: Of the program's operands. With a `Factor`, two numbers may follow.
 Addresses = tuple[Any, ...]
@@ -46,8 +47,8 @@ def _first_argument(step: Kernel) -> bytes:
 def _kernel(step: Kernel, context: Context, locate: _Locate) -> _Launcher:
     call, fusion = step.call, step.fusion
     function = compiler.load(text_of(step.source), call.name, call.shared, context.device)
-    block, fields = array("B", _first_argument(step)), array("B", call.packed())
-    table = array("Q", (block.buffer_info()[0], fields.buffer_info()[0]))
+    block, fields = array("B", _first_argument(step)), Argument(call.maps, call.packed())
+    table = array("Q", (block.buffer_info()[0], fields.address))
     held = table.buffer_info()[0], table, fields
     launch_kernel, write = compiler.launcher(), _POINTERS.pack_into
     x, y, z = (*call.grid, 1, 1)[:3]
@@ -59,8 +60,7 @@ def _kernel(step: Kernel, context: Context, locate: _Locate) -> _Launcher:
         write(block, 0, at[i] + di, at[j] + dj, at[k] + dk, at[m] + dm if biased else 0, at[n] + dn)
         launch_kernel(function, x, y, z, threads, 1, 1, shared, stream, held[0], 0)
 
-    refs = (Ref(each.name) for each in fusion.operands)
-    more = [locate(step.residual if ref == RESIDUAL else ref) for ref in refs]
+    more = [locate(step.place(each.name)) for each in fusion.operands]
     write_more, varies = struct.Struct(f"{len(more)}Q").pack_into, Factor in fusion
     alpha, shift, beta = _scalars(fusion)
 
@@ -71,7 +71,14 @@ def _kernel(step: Kernel, context: Context, locate: _Locate) -> _Launcher:
             _SCALARS.pack_into(block, _POINTERS.size, alpha * first, shift * first, beta * second)
         launch(stream, at)
 
-    return launch_with_more if more or varies else launch
+    inner = launch_with_more if more or varies else launch
+    places = [locate(step.place(each.buffer)) for each in call.maps]
+
+    def launch_with_maps(stream: int, at: Addresses) -> None:
+        fields.point([at[index] + offset for index, offset in places])
+        inner(stream, at)
+
+    return launch_with_maps if places else inner
 
 
 def _by_role(step: Cudnn | Classic) -> tuple[Ref, ...]:

@@ -29,9 +29,11 @@ def channel_fields(shape: Shape, channels_last: bool) -> tuple[object, ...]:
 
 
 def finish(p: Problem) -> KernelCall:
-    """Passes a tensor like the problem's result through its step's blended ops."""
+    """Passes a tensor like the problem's result through its step's blended ops, gain and pitch."""
     dtype, count = p.dtype_of(p.written), p.elements(p.written)
-    vector = widest_vector(DTYPES[dtype].itemsize, p.alignment, count)
+    own, whole = p.shape(p.written)[1], p.shape_in_memory(p.written)[1]
+    runs = (count,) if own == whole else (own, whole)
+    vector = widest_vector(DTYPES[dtype].itemsize, p.alignment, *runs)
     grid = (ceil_div(count, vector * THREADS),)
     return KernelCall(
         _source(dtype, vector), "finish", grid, channel_fields(p.shape(p.written), p.channels_last)

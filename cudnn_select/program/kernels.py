@@ -1,6 +1,7 @@
 """A launch of one of our own CUDA kernels, as data.
 
 Each takes the same two arguments: `Operands`, declared in element.cuh, and a struct of numbers.
+That struct starts with the kernel's tensor maps, if it has any.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..lowlevel.tensor_maps import TensorMap
 from ..problem import ROLES, Problem
 
 HEADERS = Path(__file__).parent
@@ -59,7 +61,7 @@ class Source(NamedTuple):
     macros: tuple[tuple[str, int | str], ...] = ()
 
     @classmethod
-    def beside(cls, module: str, name: str, dtype: str, /, **macros: int) -> Source:
+    def beside(cls, module: str, name: str, dtype: str, /, **macros: int | str) -> Source:
         return cls(_beside(module, name), dtype, tuple(macros.items()))
 
 
@@ -104,6 +106,7 @@ class KernelCall(NamedTuple):
     fields: tuple[Any, ...]
     shared: int = 0
     threads: int = THREADS
+    maps: tuple[TensorMap, ...] = ()
 
     def packed(self) -> bytes:
         """The fields in C's layout."""

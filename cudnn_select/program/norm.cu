@@ -7,6 +7,9 @@
 #ifndef BACKWARD
 #define BACKWARD 0
 #endif
+#ifndef COUNTED
+#define COUNTED 0  // the parts are for statistics.cu
+#endif
 
 struct Norm {
     double eps;
@@ -97,8 +100,9 @@ KERNEL norm_parts(Operands o, Norm s) {
             one += BACKWARD ? next : step * share;
             seen += count;
         }
-        Real *pair = (Real *)o.out + 2 * (Wide(blockIdx.x) * s.channels + t.channel + e);
-        pair[0] = one, pair[1] = other;
+        Real *part = (Real *)o.out + (COUNTED ? 4 : 2) * (Wide(blockIdx.x) * s.channels + t.channel + e);
+        part[0] = one, part[1] = other;
+        if (COUNTED) part[2] = seen;
     }
 }
 

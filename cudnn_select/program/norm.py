@@ -33,7 +33,7 @@ class Norm(NamedTuple):
     parameter_dtype: str
     wide: bool
 
-    def _calls(self, backward: bool) -> tuple[list[KernelCall], int]:
+    def _calls(self, backward: bool, **more: int) -> tuple[list[KernelCall], int]:
         """The three kernels, and the bytes of the parts' sums."""
         number = DTYPES[self.dtype]
         vector = widest_vector(number.itemsize, ALIGNMENT, self.channels)
@@ -43,7 +43,7 @@ class Norm(NamedTuple):
         filling = ceil_div(self.samples * across * self.pixels, _BLOCKS * down)
         macros = {"VECTOR": vector, "WIDE": int(self.wide), "BACKWARD": int(backward)}
         macros |= ConvertWeights(self.parameter_dtype).macros
-        source = Source.beside(__file__, "norm.cu", self.dtype, **macros)
+        source = Source.beside(__file__, "norm.cu", self.dtype, **macros, **more)
 
         def call(name: str, steps: int) -> KernelCall:
             parts = ceil_div(self.pixels, steps * down)
@@ -55,6 +55,10 @@ class Norm(NamedTuple):
         totals = parts._replace(name="norm_totals", grid=(self.samples * self.groups,))
         room = 2 * parts.grid[0] * self.channels * DTYPES[number.sums].itemsize
         return [parts, totals, call("norm_apply", min(steps, _APPLYING_STEPS))], room
+
+    def counted_parts(self) -> KernelCall:
+        """The first kernel alone, for statistics.py."""
+        return self._calls(False, COUNTED=1)[0][0]
 
     def forward(self) -> Program:
         (parts, totals, apply), room = self._calls(False)

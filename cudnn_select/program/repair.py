@@ -7,7 +7,18 @@ from math import prod
 
 from ..dtypes import DTYPES
 from ..errors import require
-from ..fusion import PLAIN, ConvertInput, ConvertWeights, Fusion, Unrounded
+from ..fusion import (
+    PLAIN,
+    Blended,
+    Border,
+    ConvertInput,
+    ConvertWeights,
+    Fusion,
+    Op,
+    Sparse,
+    Stored,
+    Unrounded,
+)
 from ..problem import ROLES, Problem, Role, Shape, ceil_div, dense_strides, in_3d
 from .finish import channel_fields
 from .kernels import INDEX_LIMIT, THREADS, KernelCall, Source, Wide, divisor, widest_vector
@@ -24,6 +35,11 @@ class Doubt(Flag):
     INFS = auto()  # a transform added and subtracted them
     ZERO = auto()  # an engine writes it for -Inf
     RANGE = auto()  # the sums were rounded to float16 before they were scaled
+
+
+def is_repairable(op: Op) -> bool:
+    """Whether the step can sum an output again with this op."""
+    return isinstance(op, Blended | Border | Sparse | Stored)
 
 
 def _in_5d(shape: Shape) -> Shape:
@@ -65,7 +81,7 @@ def _fields(p: Problem, built_in: Fusion) -> tuple[object, ...]:
 
 def repair(p: Problem, doubt: Doubt, built_in: Fusion | None) -> KernelCall:
     """The sums have only `built_in` of the fusion in them, or with None all of it."""
-    require(not any(op.cuda for op in p.fusion), "its repair cannot do the ops that it absorbs")
+    require(all(map(is_repairable, p.fusion)), "its repair cannot do the ops that it absorbs")
     require(p.dtype_of(p.written) in DTYPES, "an integer result cannot be repaired")
     dtype, count = DTYPES[p.dtype_of(p.written)], p.elements(p.written)
     team, vector = 1, 1

@@ -50,6 +50,12 @@ class Step:
     sums: Ref = OUT  # what an earlier step made of `a` and `b`, for a step that mends it
     fusion: Fusion = PLAIN
 
+    def place(self, name: str) -> Ref:
+        """Of a tensor or an operand. All that are laid out as `out` move with the residual."""
+        if any(each.name == name and each.per == "element" for each in self.fusion.operands):
+            return Ref(name, self.residual.offset)
+        return {"a": self.a, "b": self.b, "out": self.out}.get(name, Ref(name))
+
     @property
     def identity(self) -> object:
         """What it launches, as values with a stable repr."""
@@ -161,7 +167,11 @@ class Program:
 
         def moved(step: Step) -> Step:
             refs = {name: ref for name, ref in vars(step).items() if isinstance(ref, Ref)}
-            changes: Any = {name: places[ref.buffer].plus(ref.offset) for name, ref in refs.items()}
+            changes: Any = {
+                name: places[ref.buffer].plus(ref.offset)
+                for name, ref in refs.items()
+                if ref.buffer in places
+            }
             return replace(step, **changes)
 
         return tuple(map(moved, self.steps))

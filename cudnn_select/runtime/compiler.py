@@ -21,10 +21,15 @@ from .cuda import cupy
 from .files import write_whole
 from .hardware import hardware_of
 
-_OPTIONS = ("--std=c++17",)
+OPTIONS = "--std=c++17", "-default-device"  # else NVRTC takes a generic lambda for host code
 _MOST_THREADS = 16
 _DYNAMIC_SHARED = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 _ALWAYS_ALLOWED = 48 * 1024
+
+
+def target(capability: int) -> str:
+    """Hopper's own instructions need the "a". Machine code serves one kind of GPU anyway."""
+    return "sm_90a" if capability == 90 else f"sm_{capability}"
 
 
 def _file(text: str, options: tuple[str, ...]) -> Path | None:
@@ -57,7 +62,7 @@ def _compiled(text: str, capability: int) -> bytes | str:
         raise InstallationError(f"cannot compile kernels: {error}\n{INSTALL_HINT}") from error
     native = capability in known  # else the driver finishes the job
     nearest = max((each for each in known if each <= capability), default=capability)
-    options = (*_OPTIONS, f"-arch={'sm' if native else 'compute'}_{nearest}")
+    options = (*OPTIONS, f"-arch={target(nearest) if native else f'compute_{nearest}'}")
     if file := _file(text, options):
         with contextlib.suppress(OSError):
             stored = file.read_bytes()

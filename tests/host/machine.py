@@ -24,6 +24,7 @@ from reference import activated, convolve
 
 from cudnn_select import errors, lowlevel
 from cudnn_select.candidates.cudnn import engine
+from cudnn_select.candidates.direct.dense import solver as dense
 from cudnn_select.candidates.fft import solver as fft
 from cudnn_select.lowlevel import driver
 from cudnn_select.problem import OPERANDS, Problem
@@ -217,7 +218,7 @@ def running():
         for owner, name, value in (
             (Machine, "running", machine),
             (cuda, "_module", cupy),
-            (driver, "_call", lambda *_: None),
+            (driver, "call", lambda *_: None),
             (driver, "KernelNode", cupy.KernelNode),
             (capture, "capture_of", cupy.capture_of),
             (capture, "GraphWatch", Watch),
@@ -239,6 +240,7 @@ def running():
                 "kernel_seconds",
                 dict.fromkeys(("expand", "contract", "outer", "stencil"), 4e-5),
             ),
+            (dense, "has_wgmma", lambda _: False),  # which is not emulated
             (engine, "Graph", Graph),
             (engine, "Plan", Plan),
             (executable, "Gemm", gemm),

@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 import torch
 
-from ...fusion import PLAIN, Bias, Pitch, Residual
+from ...fusion import PLAIN, Bias, Pitch
 from ...problem import Shape, dense_strides
+from ...program.statistics import samples_of
 from ...tuning import progress
 from ...tuning.search import timer
 from ...tuning.search.timer import Timing
@@ -43,9 +44,9 @@ def race(calls: Mapping[str, Callable[[], object]], searched: float | None) -> d
     return {name: Timing(*map(min, zip(*times, strict=True))) for name, times in rounds.items()}
 
 
-def _random(ours: Runner, shape: Shape) -> Tensor:
+def _random(ours: Runner, shape: Shape, dtype: str = "") -> Tensor:
     device = torch.device(private.DEVICE, max(0, ours.task.device))
-    values = torch.empty(prod(shape), dtype=ours.dtype, device=device)
+    values = torch.empty(prod(shape), dtype=getattr(torch, dtype or ours.task.dtype), device=device)
     return values.normal_(0, 0.1, generator=torch.Generator(device))  # not the model's stream
 
 
@@ -63,11 +64,11 @@ def _times(ours: Runner, baseline: Baseline) -> tuple[Timing, Timing]:
         _viewed(*each, baseline.channels_last) for each in zip((a, b), theirs.shapes, strict=False)
     )
     bias = _random(ours, shapes[2][1:2]) if Bias in task.fusion else None
-    added, like, count = (
-        _random(ours, shapes[2]) if Residual in task.fusion else None,
-        None,
-        prod(shapes[2]),
-    )
+    sizes = {"element": shapes[2], "channel": shapes[2][1:2]}
+    sizes["statistic"] = 2, samples_of(p), shapes[2][1]
+    more = {each: _random(ours, sizes[each.per], each.dtype) for each in task.fusion.operands}
+    added = next((values for each, values in more.items() if each.per == "element"), None)
+    like, count, room = None, prod(shapes[2]), prod(p.shape_in_memory(p.written))
     if task.pass_ != "forward":  # only its shape and order are read
         roomy = next((each for each in (a, b) if len(each) >= count), None)
         like = _viewed(
@@ -75,7 +76,7 @@ def _times(ours: Runner, baseline: Baseline) -> tuple[Timing, Timing]:
         )
     launch = functools.partial(runner.launch, ours.plan(), task.device, a, b)
     calls: dict[str, Callable[[], object]] = {
-        "ours": lambda: launch(a.new_empty(count), bias, added),
+        "ours": lambda: launch(a.new_empty(room), bias, list(more.values())),
         "theirs": theirs.theirs(their_a, their_b, bias if baseline.share is None else None, like),
     }
     if baseline.share:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from math import prod
@@ -11,10 +11,9 @@ from math import prod
 import torch
 import torch.nn.functional as F
 
-from ... import activations
 from ...calls.binding import Binding
 from ...errors import CudnnError, OutOfMemoryError, UnsupportedError
-from ...fusion import Activation, Pitch
+from ...fusion import Gain, Pitch
 from ...geometry import Geometry
 from ...policy import Policy
 from ...problem import ALIGNMENT, Shape, as_pass, dense_strides
@@ -26,6 +25,7 @@ from ...tuning.modes import Tuner
 from ...tuning.plan import Plan
 from ...tuning.selector import Selector
 from . import private
+from .epilogue import finished
 from .task import Spec, Task, Tensor
 
 NO_MEMORY = torch.cuda.OutOfMemoryError, OutOfMemoryError
@@ -78,7 +78,8 @@ class Runner:
         )
         #: Of its two inputs and its result.
         self.shapes: list[Shape] = [form.shape for form in self.binding.forms[:3]]
-        self.strides = dense_strides(self.shapes[2], spec.channels_last)
+        p = self.binding.problem
+        self.strides = dense_strides(p.shape_in_memory(p.written), spec.channels_last)
         self._plan: Plan | None = None
         self._unsupported = False
 
@@ -137,19 +138,17 @@ class Runner:
         except (*NO_MEMORY, UnsupportedError, CudnnError):
             return True
 
-    def run(
-        self, a: Tensor, b: Tensor, bias: Tensor | None = None, residual: Tensor | None = None
-    ) -> Tensor:
-        """Ours, unless it has no engine or no room."""
+    def run(self, a: Tensor, b: Tensor, bias: Tensor | None = None, *more: Tensor) -> Tensor:
+        """Ours, unless it has no engine or no room. `more` are the fusion's other operands."""
         if self._takes(a, b) and not (self._unsupported or private.is_pytorchs_to_run()):
             try:
-                return self.run_ours(a, b, bias, residual)
+                return self.run_ours(a, b, bias, *more)
             except NO_MEMORY:
                 if self.task.deterministic:
                     raise
             except UnsupportedError:  # as with bfloat16 before Ampere
                 self._unsupported = True
-        return self.run_theirs(a, b, bias, residual)  # which looks for a plan that fits
+        return self.run_theirs(a, b, bias, *more)  # which looks for a plan that fits
 
     def _takes(self, a: Tensor, b: Tensor) -> bool:
         """A tensor that was saved for the backward pass may since have been given other data."""
@@ -172,31 +171,30 @@ class Runner:
             return a
         return a.new_empty_strided(whole, strides)[:, : p.c].copy_(a)
 
-    def run_ours(
-        self, a: Tensor, b: Tensor, bias: Tensor | None = None, residual: Tensor | None = None
-    ) -> Tensor:
+    def dense_operands(self, more: Sequence[Tensor]) -> list[Tensor]:
+        """Each itself if a launch can take its address, and else a copy."""
+        last, operands = self.task.spec.channels_last, self.task.fusion.operands
+        return [
+            each if operand.per == "statistic" else dense(each, last and operand.per == "element")
+            for operand, each in zip(operands, more, strict=True)
+        ]
+
+    def run_ours(self, a: Tensor, b: Tensor, bias: Tensor | None = None, *more: Tensor) -> Tensor:
         device, last = self.task.device, self.task.spec.channels_last
         if device != private.current_device():
             with torch.cuda.device(device):
-                return self.run_ours(a, b, bias, residual)
+                return self.run_ours(a, b, bias, *more)
         a, b = self.readable(a), dense(b, last)
         out = a.new_empty_strided(self.shapes[2], self.strides)
         bias = None if bias is None else dense(bias, False)
-        residual = None if residual is None else dense(residual, last)
-        launch(self.plan(), device, a, b, out, bias, residual)
+        launch(self.plan(), device, a, b, out, bias, self.dense_operands(more) if more else ())
         return out
 
-    def run_theirs(
-        self, a: Tensor, b: Tensor, bias: Tensor | None = None, residual: Tensor | None = None
-    ) -> Tensor:
+    def run_theirs(self, a: Tensor, b: Tensor, bias: Tensor | None = None, *more: Tensor) -> Tensor:
         fusion, spec = self.task.fusion, self.task.spec
         with torch.autocast(private.DEVICE, enabled=False):
-            result = self.theirs(a, b, bias)()
-            result = result if fusion.alpha == 1 else result * fusion.alpha
-            result = result if residual is None else result + residual
-            if activation := fusion.get(Activation):
-                slope = [activation.slope] if activation.name == activations.LEAKY else []
-                result = getattr(F, activation.name)(result, *slope)
+            sums = self.theirs(a, b, None if Gain in fusion else bias)()
+            result = finished(sums, fusion, bias if Gain in fusion else None, more)
             return dense(result, spec.channels_last)
 
     def theirs(
@@ -230,13 +228,13 @@ def launch(
     b: Tensor,
     out: Tensor,
     bias: Tensor | None,
-    residual: Tensor | None,
+    more: Sequence[Tensor],
 ) -> None:
     stream = private.current_stream(device)
     room = plan.workspace and private.reserve(plan.workspace, stream)
     try:
         at = a.data_ptr(), b.data_ptr(), out.data_ptr(), 0 if bias is None else bias.data_ptr()
-        plan.launch(stream, (*at, room) if residual is None else (*at, room, residual.data_ptr()))
+        plan.launch(stream, (*at, room, *map(Tensor.data_ptr, more)) if more else (*at, room))
     finally:
         if room:
             private.free(room)

@@ -1,4 +1,4 @@
-/* The CUDA driver calls that CuPy does not wrap: they reach into captured graphs. */
+/* The CUDA driver calls that CuPy does not wrap: for captured graphs, and for tensor maps. */
 
 typedef struct CUstream_st *CUstream;
 typedef struct CUgraph_st *CUgraph;
@@ -8,11 +8,17 @@ typedef struct CUfunc_st *CUfunction;
 typedef struct CUkern_st *CUkernel;
 typedef struct CUctx_st *CUcontext;
 typedef struct CUuserObject_st *CUuserObject;
+typedef struct CUtensorMap_st CUtensorMap;
 typedef void (*CUhostFn)(void *);
 
 typedef int CUresult;
 typedef int CUstreamCaptureStatus;
 typedef int CUstreamCaptureMode;
+typedef int CUtensorMapDataType;
+typedef int CUtensorMapInterleave;
+typedef int CUtensorMapSwizzle;
+typedef int CUtensorMapL2promotion;
+typedef int CUtensorMapFloatOOBfill;
 
 typedef struct {
     CUfunction func;
@@ -32,3 +38,7 @@ CUresult cuGraphRetainUserObject(CUgraph, CUuserObject, unsigned references, uns
 CUresult cuGraphKernelNodeGetParams_v2(CUgraphNode, CUDA_KERNEL_NODE_PARAMS_v2 *);
 CUresult cuGraphExecKernelNodeSetParams_v2(CUgraphExec, CUgraphNode,
     const CUDA_KERNEL_NODE_PARAMS_v2 *);
+CUresult cuTensorMapEncodeTiled(CUtensorMap *, CUtensorMapDataType, uint32_t rank, void *address,
+    const uint64_t *shape, const uint64_t *strides, const uint32_t *box, const uint32_t *steps,
+    CUtensorMapInterleave, CUtensorMapSwizzle, CUtensorMapL2promotion, CUtensorMapFloatOOBfill);
+CUresult cuTensorMapReplaceAddress(CUtensorMap *, void *address);

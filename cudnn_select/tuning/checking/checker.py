@@ -8,10 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ...dtypes import INTEGERS, tolerance
-from ...fusion import Accumulate, Activation, Fusion, Residual, Values
+from ...fusion import Accumulate, Activation, Fusion, Residual, Statistics, Values
 from ...policy import Policy
 from ...program.executable import Executable
 from ...program.steps import Cudnn, Flaw, Mend, Step
+from .moments import Moments
 from .reference import Readings, Sample, relative_error
 from .scratch import CANCELLING_TOTAL, GUARD, LARGEST_INTEGER, SCALAR, Data, Scratch, over_range
 from .windows import Windows
@@ -31,6 +32,7 @@ class _Try(NamedTuple):
     sums: Values
     operands: dict[str, Values]
     fusion: Fusion  # as far as it was turned on
+    moments: Moments | None
 
 
 def _fuses_an_activation(step: Step) -> bool:
@@ -69,9 +71,13 @@ class Checker:
         self._sums |= {trial.data: trial.sums for trial in trials}
         if changed:
             return Flaw(f"it wrote {changed[0]:.0f} bytes outside its output and workspace")
-        if implausible:
+        # The gaps around a slice must stay as they were, so those count too.
+        extra = implausible[0] - math.prod(p.shape_in_memory(p.written)) + p.elements(p.written)
+        if extra < 0:
+            return Flaw(f"it wrote {-extra:.0f} elements outside its slice")
+        if extra:
             cause = "ignore beta" if Accumulate in p.fusion else "wild"
-            return Flaw(f"{implausible[0]:.0f} of its outputs are unwritten or {cause}")
+            return Flaw(f"{extra:.0f} of its outputs are unwritten or {cause}")
         errors = {trial.data: self._error(trial) for trial in trials}
         error = max(errors.pop("random"), errors.pop("negated", 0))
         wrong = error > _PLAINLY_WRONG
@@ -81,6 +87,8 @@ class Checker:
         for what, error in named.items():
             if error >= self._allowed:
                 return Flaw(f"its {what} are {error:.1e} from float64", wrong, min(error, 1))
+        if not all(trial.moments.are_right for trial in trials if trial.moments):
+            return Flaw("its statistics are not those of its result")
         if overflowing and not np.isfinite(overflowing.actual).all():
             return Flaw("it rounds its sums before alpha scales them", False, 1, repairable=True)
         return None
@@ -118,7 +126,8 @@ class Checker:
             scratch.fill_addend(bias, 2)
         out, centre = scratch.out, float(self._linear.reference(0, given))
         scale = p.terms * LARGEST_INTEGER if self._has_integers else 1
-        return readings.outliers(out.address, out.dtype, p.elements(p.written), centre, scale)
+        count = math.prod(p.shape_in_memory(p.written))
+        return readings.outliers(out.address, out.dtype, count, centre, scale)
 
     def _count_changed_guards(self, executable: Executable, readings: Readings) -> Values:
         out, size = self._scratch.out, executable.program.workspace
@@ -143,7 +152,8 @@ class Checker:
             operands["out"] = sample.outputs(readings, out)
         if reads_out or Activation in fusion or data != "random":  # else the first run has done it
             work()
-        return _Try(data, sample.outputs(readings, out), sums, operands, fusion)
+        moments = Moments(scratch, readings) if Statistics in fusion else None
+        return _Try(data, sample.outputs(readings, out), sums, operands, fusion, moments)
 
     def _error(self, trial: _Try) -> float:
         expected = trial.fusion.reference(trial.sums, trial.operands)

@@ -82,6 +82,27 @@ KERNEL pick(Operands o, Range r) {
     FOR_EACH(i, r.count) ((double *)o.out)[i] = read(r.kind, o.in, ((const Wide *)o.other)[i]);
 }
 
+struct Moments : Range {
+    Wide samples, channels, picked;
+};
+
+// For `picked` channels of samples, spread over all: the two statistics that `other` claims, and
+// the sums of the `count` values and of their squares.
+KERNEL moments(Operands o, Moments r) {
+    __shared__ double sums[2][THREADS];
+    const Wide all = r.samples * r.channels, which = (all - 1) * blockIdx.y / max(r.picked - 1, Wide(1));
+    const T *values = o.in + which / r.channels * r.count * r.channels + which % r.channels;
+    double first = 0, second = 0, *to = (double *)o.out + 4 * blockIdx.y;
+    FOR_EACH(i, r.count) {
+        const double value = widen(values[i * r.channels]);
+        first += value, second += value * value;
+    }
+    first = block_sum(first, sums[0]), second = block_sum(second, sums[1]);
+    if (threadIdx.x) return;
+    to[0] = ((const float *)o.other)[which], to[1] = ((const float *)o.other)[all + which];
+    atomicAdd(to + 2, first), atomicAdd(to + 3, second);
+}
+
 enum Written { X, W, Y };
 
 struct Definition {

@@ -181,7 +181,9 @@ class Sample:
     def operands(self, readings: Readings, addresses: Mapping[str, int]) -> dict[str, Values]:
         """What each store op reads for these outputs."""
         p, found = self._problem, {}
-        for name, per, dtype in (each for op in p.fusion.store for each in op.operands):
+        for name, per, dtype, _ in (each for op in p.fusion.store for each in op.operands):
+            if per == "statistic":
+                continue
             count = 1 if per == "tensor" else self._count
             pick = over_range("pick", parts_of(dtype or p.dtype)[0], count)
             places = {"tensor": self._zero, "channel": self._channels, "element": self._offsets}

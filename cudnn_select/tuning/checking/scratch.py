@@ -13,6 +13,7 @@ from ...fusion.stored import KINDS
 from ...problem import OPERANDS, Problem, ceil_div
 from ...program.executable import Executable, launch_kernel
 from ...program.kernels import THREADS, KernelCall, Source, Wide
+from ...program.statistics import samples_of
 from ...runtime import memory, streams
 from ...runtime.context import current_context
 
@@ -94,7 +95,9 @@ class Scratch:
         )
         self.operands: dict[Operand, Guarded] = {}
         for ops, role in ((p.fusion.load, roles[0]), (p.fusion.store, p.written)):
-            counts = {"tensor": 1, "channel": p.shape(role)[1], "element": p.elements(role)}
+            channels, elements = p.shape(role)[1], math.prod(p.shape_in_memory(role))
+            counts = {"tensor": 1, "channel": channels, "element": elements}
+            counts["statistic"] = 2 * samples_of(p) * channels
             for each in (each for op in ops for each in op.operands):
                 self.operands[each] = tensor(counts[each.per], each.dtype or p.dtype)
         self.holds: Data | None = None

@@ -48,7 +48,7 @@ class Windows:
         scratch = self._scratch
         for operand, buffer in scratch.operands.items():
             if operand.per != "tensor":
-                streams.set_bytes(buffer.address, 0, buffer.size)
+                scratch.fill(buffer, 0, 0, operand.neutral)
         try:
             noisy = [] if policy.takes_transforms else [self._amid_noise(self._rounds[0])]
             # A repair mends whatever spreads, so one look at that is enough.

@@ -12,7 +12,7 @@ import torch
 from torch.fx import Graph, GraphModule
 
 from ....candidates import registry
-from ....fusion import Activation, Bias, Residual, Scale
+from ....fusion import Activation, Bias, Gate, Residual, Scale, Statistics
 from ....lowlevel import version
 from ....problem import crossed
 from ....tuning import algo as algos
@@ -57,10 +57,11 @@ def _row(site: Site, decision: Decision | None) -> Row:
         return Row(layer_of(site.node), shape, "Inductor", 0, 0, f"{site.pass_}: {site.reason}")
     task, verdict, why = decision.task, decision.verdict, decision.reason
     if decision.taken:
-        scales = decision.fused and site.tail and {"mul", "div"} & dict(site.tail.steps).keys()
+        scales = decision.fused and site.tail and site.tail.scales
         fusion = task.fusion
         parts = {"scale": scales or Scale in fusion, "bias": Bias in fusion}
         parts |= {"residual": Residual in fusion, fusion.activation.name: Activation in fusion}
+        parts |= {"the activation's gradient": Gate in fusion, "statistics": Statistics in fusion}
         said = ", ".join(name for name, present in parts.items() if present)
         why = f"{verdict.remark} with {said}" if said else verdict.remark
         if task.spec.channels_last != site.channels_last:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 
 import torch
 
@@ -46,14 +47,16 @@ def _find(key: object, text: str, tensors: tuple[Tensor, ...], out: Tensor) -> _
         task = task.with_spec(x_shape=shape["x"], w_shape=shape["w"])
         task = task._replace(tf32=tf32 and task.tf32)
         found = _known.put(key, _Launch(runner_for(task), not deterministic))
-    last = found.runner.task.spec.channels_last
-    are_dense = all(dense(each, last and each.dim() > 1) is each for each in tensors[1:])
+    last, own = found.runner.task.spec.channels_last, 2 + found.biased
+    copies = [dense(each, last and each.dim() > 1) for each in tensors[1:own]]
+    copies += found.runner.dense_operands(tensors[own:])
+    are_dense = all(map(operator.is_, copies, tensors[1:]))
     found.connect(are_dense and found.runner.readable(tensors[0]) is tensors[0])
     return found
 
 
 def run(a: Tensor, b: Tensor, *rest: Tensor | str, out: Tensor) -> None:
-    """`rest` is any bias, any residual, and the task's text."""
+    """`rest` is any bias, the fusion's other operands, and the task's text."""
     text: str = rest[-1]  # type: ignore[assignment]
     more: tuple[Tensor, ...] = rest[:-1]  # type: ignore[assignment]
     key = text, a.shape, a.stride(), b.shape, b.stride(), out.shape, private.flags()
@@ -61,17 +64,16 @@ def run(a: Tensor, b: Tensor, *rest: Tensor | str, out: Tensor) -> None:
     if found is None or not found.uses_left:
         found = _find(key, text, (a, b, *more), out)
     found.uses_left -= 1
-    bias = more[0] if found.biased else None
-    residual = more[-1] if len(more) > found.biased else None
+    bias, more = (more[0], more[1:]) if found.biased else (None, more)
     a_at, b_at = a.data_ptr(), b.data_ptr()  # 0 for a zero tensor of autograd's
-    at = a_at | b_at | out.data_ptr() | (0 if residual is None else residual.data_ptr())
+    at = a_at | b_at | out.data_ptr()
+    for each in more:
+        at |= each.data_ptr()
     # A dispatch mode is no reason to stand back: PyTorch wraps each graph's first run in one.
     if found.plan and a_at and b_at and not at % ALIGNMENT and private.cudnn_is_on():
         try:
-            return launch(found.plan, found.device, a, b, out, bias, residual)
+            return launch(found.plan, found.device, a, b, out, bias, more)
         except NO_MEMORY:
             pass
     with torch.no_grad():
-        out.copy_(
-            (found.runner.run if found.ours else found.runner.run_theirs)(a, b, bias, residual)
-        )
+        out.copy_((found.runner.run if found.ours else found.runner.run_theirs)(a, b, bias, *more))

@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
-from ....fusion import Pitch
+from ....fusion import OutputPitch, Pitch, Statistics
 from ....problem import dense_strides
 from ..runner import operator_of
 from ..task import Task, Tensor
 from . import launches
+
+_EMPTY = torch.ops.aten.empty_strided.default
+_KERNEL_NAME = "extern_kernels.cudnn_select"
+
+#: The buffer that each lowered site writes its statistics into, by its node.
+_statistics: weakref.WeakKeyDictionary[object, Any] = weakref.WeakKeyDictionary()
 
 
 def _in_order(like: Tensor, shape: Any, last: bool) -> Tensor:
@@ -47,6 +54,11 @@ def _fake_appended(earlier: Tensor | None, part: Tensor, axis: int, extent: int)
     return part.new_empty_strided(shape, dense_strides(tuple(whole), True))
 
 
+def _fake_statistics(result: Tensor, pooled: bool) -> Tensor:
+    samples = Statistics(pooled).samples(result.shape[0])
+    return result.new_empty((2, samples, result.shape[1]), dtype=torch.float32)
+
+
 class Operators(NamedTuple):
     """They exist only to be lowered."""
 
@@ -54,6 +66,7 @@ class Operators(NamedTuple):
     ordered: Any  # a tensor in a memory order
     lent: Any  # a subgraph's input
     appended: Any  # a concatenation so far
+    statistics: Any  # that a pass has written beside its result
     library: object
 
 
@@ -77,6 +90,7 @@ def operators() -> Operators:
         defined("ordered(Tensor tensor, bool last)", _fake_ordered, _lower_ordered),
         defined("lent(Tensor tensor)", _as_traced, _lower_lent),
         defined(appended, _fake_appended, _lower_appended),
+        defined("statistics(Tensor result, bool pooled)", _fake_statistics, _lower_statistics),
         library,
     )
     # A rule puts this one into Dynamo's graph, which may be run as it is.
@@ -112,6 +126,20 @@ def _lower_lent(tensor: Any) -> Any:
     return tensor if isinstance(tensor, ir.TensorBox) else ir.TensorBox(tensor)
 
 
+def _moved_into(part: Any, place: Any) -> Any:
+    """Has a pass of ours whose result has the strides of `place` write it there. Else None."""
+    from torch._inductor import ir
+
+    kernel: Any = part.data.data if isinstance(part.data, ir.StorageBox) else None
+    if getattr(kernel, "python_kernel_name", None) != _KERNEL_NAME:
+        return None
+    storage, layout = ir.as_storage_and_layout(place)
+    if type(kernel.layout) is not ir.FixedLayout or kernel.layout.stride != layout.stride:
+        return None
+    kernel.layout = ir.NonOwningLayout(ir.ReinterpretView(data=storage, layout=layout))
+    return kernel
+
+
 def _lower_appended(earlier: Any, part: Any, axis: int, extent: int) -> Any:
     """Writes `part` behind `earlier`, in one buffer with channels last that is `extent` long.
 
@@ -137,7 +165,7 @@ def _lower_appended(earlier: Any, part: Any, axis: int, extent: int) -> Any:
     sliced: Any = ir.SliceView.create
     place, so_far = (sliced(whole, axis, each, end, clamp=False) for each in (start, 0))
     clone: Any = lowering.clone
-    written = ir.ConcatKernel.realize_into(clone(part), place)
+    written = _moved_into(part, place) or ir.ConcatKernel.realize_into(clone(part), place)
     result = whole if end == extent else nop(ir.NonOwningLayout(so_far))
     result.data.inputs = [written] if earlier is None else [earlier.data.data, written]
     V.graph.register_operation(result.data)
@@ -146,13 +174,28 @@ def _lower_appended(earlier: Any, part: Any, axis: int, extent: int) -> Any:
 
 def _lower_site(inputs: list[Any], text: str, last: bool, *_: Any) -> Any:
     """A call of `launches.run`. Inductor owns the tensors, and no dispatcher lies in between."""
-    from torch._inductor import ir, utils
+    from torch._inductor import ir, lowering, utils
     from torch._inductor.virtualized import V
 
-    like = V.graph.current_node.meta["val"]
-    size = utils.convert_shape_to_inductor(like.shape)
-    layout = ir.FixedLayout(like.device, like.dtype, size, dense_strides(tuple(size), last))
-    is_slice, name = Pitch in Task.parse(text).fusion, "extern_kernels.cudnn_select"
-    first = ir.ExternKernel.realize_input(inputs[0]) if is_slice else _dense(inputs[0], last)
+    node, fusion = V.graph.current_node, Task.parse(text).fusion
+    like, pitch = node.meta["val"], fusion.get(OutputPitch)
+    n, channels, *space = size = utils.convert_shape_to_inductor(like.shape)
+    strides = dense_strides((n, pitch.channels if pitch else channels, *space), last)
+    layout = ir.FixedLayout(like.device, like.dtype, size, list(strides))
+    first = ir.ExternKernel.realize_input(inputs[0]) if Pitch in fusion else _dense(inputs[0], last)
     dense = [first, *(_dense(each, last) for each in inputs[1:])]
-    return ir.TensorBox.create(ir.ExternKernelOut(layout, dense, (text,), python_kernel_name=name))
+    if statistics := fusion.get(Statistics):
+        shape, empty = [2, statistics.samples(n), channels], lowering.lowerings[_EMPTY]
+        _statistics[node] = empty(shape, None, dtype=torch.float32, device=like.device)
+        dense.append(ir.ExternKernel.realize_input(_statistics[node]))
+    kernel = ir.ExternKernelOut(layout, dense, (text,), python_kernel_name=_KERNEL_NAME)
+    if statistics:
+        nowhere = ir.NoneLayout(device=like.device)
+        kernel.mutation_outputs.append(ir.MutationOutput(nowhere, dense[-1], kernel))
+    return ir.TensorBox.create(kernel)
+
+
+def _lower_statistics(*_: Any) -> Any:
+    from torch._inductor.virtualized import V
+
+    return _statistics.pop(V.graph.current_node.args[0])

@@ -8,7 +8,7 @@ from typing import Any
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from ....fusion import Bias
+from ....fusion import Bias, Gain
 from ..task import Task, Tensor
 from . import inductor
 from .editor import Editor
@@ -39,7 +39,7 @@ def gather(editor: Editor) -> dict[Node, Node]:
             early.add(node)
         elif node in editor.placed:
             task = Task.parse(node.args[1])
-            parameters = node.args[0][1 : 3 if Bias in task.fusion else 2]
+            parameters = node.args[0][1 : 2 + len(task.fusion.only(Bias, Gain).store)]
             for each in () if task.pass_ == "backward_filter" else parameters:
                 if each in early and _needs_a_kernel(each, editor.placed[node]):
                     wanted[each] = editor.placed[node]

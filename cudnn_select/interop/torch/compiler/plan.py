@@ -9,8 +9,9 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
+from ....candidates import registry
 from ....errors import ArgumentError, ArgumentTypeError
-from ....fusion import Fusion
+from ....fusion import Fusion, Gain, Op
 from .. import precision
 from ..comparison import Baseline
 from ..runner import runner_for
@@ -50,18 +51,14 @@ class Planner:
         #: By each site's kind, if they are not Inductor's.
         self.orders: dict[str, bool] = {}
 
-    def _judged(self, site: Site, last: bool, fused: bool, sliced: bool) -> Decision:
+    def _judged(
+        self, site: Site, last: bool, sliced: bool, share: float, extra: Op | None = None
+    ) -> Decision:
+        """With a `share`, it does the site's tail."""
         assert site.task
-        task, share = site.task.with_spec(channels_last=last), site.share if fused else 0
-        if share and (tail := site.tail):
-            biased = site.bias is not None or any(step in ("add", "sub") for step, _ in tail.steps)
-            fusion = Fusion.of(
-                tail.alpha,
-                bias=biased,
-                residual=tail.residual is not None,
-                activation=tail.activation,
-            )
-            task = task._replace(fusion=fusion)
+        task = site.task.with_spec(channels_last=last)
+        if share:
+            task = task._replace(fusion=_fusion_of(site, extra))
         settle = precision.at_any_size if site.is_symbolic else precision.like_pytorch
         # The evidence is of the bare pass, since that is all that PyTorch's operator runs.
         task = site.widened(task._replace(tf32=settle(site.task).tf32), sliced)
@@ -76,15 +73,25 @@ class Planner:
 
     def _fused_or_bare(self, site: Site, last: bool, sliced: bool) -> Decision:
         """If the tail costs Inductor a whole pass, a bare pass of ours cannot do better."""
-        fused = self._judged(site, last, True, sliced)
+        fused = self._judged(site, last, sliced, site.share)
         if fused.taken or site.share in (0, 1):
             return fused
-        return max(fused, self._judged(site, last, False, sliced), key=_saving)
+        return max(fused, self._judged(site, last, sliced, 0), key=_saving)
+
+    def _extended_or_not(self, site: Site, last: bool, sliced: bool) -> Decision:
+        """Where the extra op needs a kernel of its own, Inductor's may do as well."""
+        if not (last and site.extra and site.extra_share):
+            return self._fused_or_bare(site, last, sliced)
+        extended = self._judged(site, last, sliced, site.extra_share, site.extra)
+        winner = registry.known(extended.verdict.remark)
+        if extended.taken and winner and not winner.rewrites and winner.solver.absorbs(site.extra):
+            return extended
+        return max(self._fused_or_bare(site, last, sliced), extended, key=_saving)
 
     def _best(self, site: Site, last: bool) -> Decision:
         """cuDNN is slower on a slice of channels, at times by more than their copy costs."""
         ways = (True, False) if site.within and last else (False,)
-        return max((self._fused_or_bare(site, last, sliced) for sliced in ways), key=_saving)
+        return max((self._extended_or_not(site, last, sliced) for sliced in ways), key=_saving)
 
     def plan(
         self, graph: Graph, sites: list[Site], may_reorder: bool, given: Mapping[str, bool]
@@ -107,6 +114,17 @@ class Planner:
                 self.orders = {site.kind: last for site, last in liked.items()}
                 return _with_ties(decisions)
         return _with_ties([self._best(site, theirs[site]) for site in sites])
+
+
+def _fusion_of(site: Site, extra: Op | None) -> Fusion:
+    tail = site.tail
+    assert site.task
+    assert tail
+    biased = site.bias is not None or any(step in ("add", "sub") for step, _ in tail.steps)
+    adds = tail.residual is not None
+    fusion = Fusion.of(tail.alpha, bias=biased, residual=adds, activation=tail.activation)
+    gain = Gain() if tail.scales and site.task.dtype == "float16" else None
+    return fusion.having(*filter(None, (gain, extra)))
 
 
 def _saving(decision: Decision) -> tuple[bool, float]:

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from ....fusion import Pitch
+from ....fusion import Gain, OutputPitch, Pitch, Statistics
+from . import statistics
 from .editor import Editor
 from .lowerings import operators
 from .nodes import aten, is_last, value
@@ -27,8 +28,8 @@ from .sites import GRADIENTS, Site, can_move
 _STEPS = {name: getattr(aten, name).Tensor for name in ("add", "sub", "mul", "div")}
 
 
-def _folded(editor: Editor, decision: Decision) -> tuple[Node, Node | None]:
-    """The weights and the bias, with the tail's steps in them."""
+def _folded(editor: Editor, decision: Decision) -> tuple[Node, Node | None, Node | None]:
+    """The weights, the bias and the gain, with the tail's steps in them."""
     site, dtype = decision.site, value(decision.site.w).dtype
     assert site.tail
     wide, w = torch.promote_types(dtype, torch.float32), site.w
@@ -45,10 +46,11 @@ def _folded(editor: Editor, decision: Decision) -> tuple[Node, Node | None]:
             bias = editor.emit(_STEPS[step], bias, values)
         elif step in ("add", "sub"):
             bias = values if step == "add" else editor.emit(aten.neg.default, values)
-    if scale:
+    gain = scale if Gain in decision.task.fusion else None
+    if scale and not gain:
         factors = editor.along(scale, int(decision.task.spec.transposed), value(w).dim())
         w = editor.cast(editor.emit(_STEPS["mul"], editor.cast(w, wide), factors), dtype)
-    return w, bias and editor.cast(bias, dtype)
+    return w, bias and editor.cast(bias, dtype), gain
 
 
 def _replace(editor: Editor, decision: Decision) -> Node:
@@ -59,7 +61,7 @@ def _replace(editor: Editor, decision: Decision) -> Node:
     like = {"backward_data": site.x, "backward_filter": site.w}.get(site.pass_)
     with editor.graph.inserting_before(old):
         if tail:
-            inputs[1:] = *_folded(editor, decision), tail.residual
+            inputs[1:] = *_folded(editor, decision), tail.residual, tail.gate
         present = [each for each in inputs if each]
         says_last = is_last(value(old))
         new = ours = editor.emit(operators().site, present, task.text, last, like, says_last)
@@ -73,6 +75,8 @@ def _replace(editor: Editor, decision: Decision) -> Node:
     editor.successors[old] = new
     for node in reversed((site.result, *site.crops, *(tail.covered if tail else ()))):
         editor.graph.erase_node(node)
+    if site.around and (measured := task.fusion.get(Statistics)):
+        statistics.replace(editor, site.around, measured, ours)
     if site.pass_ != "forward":
         needed: Any = site.node.args[10]
         site.node.update_arg(
@@ -88,6 +92,9 @@ def _join(editor: Editor, nodes: dict[Decision, Node]) -> Iterator[tuple[Site, s
     slices: dict[Node, list[Node]] = {}
     for decision, node in nodes.items():
         site, last = decision.site, decision.channels_last
+        if decision.taken and site.around and OutputPitch in decision.task.fusion:
+            slices.setdefault(site.around, [])
+            yield site, concatenation.WRITTEN
         if decision.taken and site.within and Pitch in decision.task.fusion:
             slices.setdefault(site.within, []).append(node)
             yield site, concatenation.SHARED

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any
@@ -10,14 +10,19 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from ....fusion import Fusion, Pitch
+from ....candidates.families import Family
+from ....errors import ArgumentError, ArgumentTypeError
+from ....fusion import Fusion, Gain, Op, OutputPitch, Pitch
 from ....problem import Padding
 from .. import private
 from ..calls import per_axis
+from ..runner import runner_for
 from ..task import DTYPES, Settings, Spec, Task, dtype_name
 from . import inductor
+from .gates import gate_of
 from .nodes import aten, fuses, is_last, is_symbolic, sizes, value
 from .rules import borders, concatenation
+from .statistics import moments_of
 from .tails import Tail, is_stored, share_of, tail_of
 
 GRADIENTS = "backward_data", "backward_filter"
@@ -36,6 +41,10 @@ class Site:
     reason: str = ""
     tail: Tail | None = None
     share: float = 0
+    # An op beyond the tail that one of our kernels absorbs, in channels last. Its share has both.
+    extra: Op | None = None
+    extra_share: float = 0
+    around: Node | None = None  # that op's `var_mean`, or its concatenation
     # What rules/borders.py and rules/concatenation.py have found around a forward pass.
     source: Node | None = None  # of the padding that x is
     crops: list[Node] = field(default_factory=list)
@@ -86,6 +95,17 @@ class Site:
         is_copied = Pitch in task.fusion or (self.source and not fuses(self.source))
         k, c = task.spec.w_shape[:2]
         return c * task.spec.groups * prod(task.spec.stride) / k if is_copied else 0
+
+
+def is_absorbed(task: Task, op: Op) -> bool:
+    """Whether a kernel that does this op itself would compete, in channels last."""
+    stated = task.with_spec(channels_last=True)._replace(fusion=Fusion((op,)))
+    try:
+        selector = runner_for(stated).selector()
+    except (ArgumentError, ArgumentTypeError):  # the planner says why
+        return False
+    own = Family.of((), selector.problem, selector.builder).own
+    return any(each.solver.absorbs(op) for each in own)
 
 
 def _stated(site: Site, layout_opt: bool, settings: Settings) -> Task | str:
@@ -155,8 +175,20 @@ def sites_of(graph: Graph, layout_opt: bool, settings: Settings) -> list[Site]:
         for site in forward:
             borders.widen(site)
         concatenation.widen(graph, forward)
-    _attach_tails(graph, forward)
+    _attach_tails(graph, [site for site in sites if site.task and site.pass_ != GRADIENTS[1]])
     return sites
+
+
+def _extend(site: Site, tail: Tail, joins: Collection[Node]) -> None:
+    """Inductor spends a pass on a copy into a concatenation, and as much on a norm's statistics."""
+    assert site.task
+    op: Op | None = None
+    if site.task.dtype.endswith("16") and (moments := moments_of(tail.end)):
+        around, op = moments
+    elif tail.residual is None and (whole := concatenation.holding(tail.end, joins)):
+        around, op = whole, OutputPitch(value(whole).shape[1])
+    if op and is_absorbed(site.task, op):
+        site.around, site.extra, site.extra_share = around, op, 1
 
 
 def _attach_tails(graph: Graph, sites: list[Site]) -> None:
@@ -166,26 +198,39 @@ def _attach_tails(graph: Graph, sites: list[Site]) -> None:
     writes = [place[node] for node in graph.nodes if inductor.mutates(node)]
     stored = {node for node in graph.nodes if is_stored(node)}
     claimed = {site.x for site in sites if site.source}
+    joins = concatenation.shareable(graph) if can_move(graph, sites) else []
+
+    def crosses(site: Site, tail: Tail) -> bool:
+        return any(place[site.node] < each < place[tail.end] for each in writes)
 
     def longest(site: Site) -> Tail:
         assert site.task
-        # A scale may take float16 weights out of their range, and is known only when it runs.
-        scalable = site.task.dtype != "float16"
-        scalable &= not site.task.spec.transposed or site.task.spec.groups == 1
+        spec = site.task.spec
+        # A scale may take float16 weights out of their range, so there the sums get it.
+        if site.task.dtype == "float16":
+            scalable = site.channels_last and is_absorbed(site.task, Gain())
+        else:
+            scalable = not spec.transposed or spec.groups == 1
         tail = tail_of(site.end, scalable, stored, claimed, place)
-        crosses = any(place[site.node] < each < place[tail.end] for each in writes)
-        return Tail(site.end) if crosses else tail
+        return Tail(site.end) if crosses(site, tail) else tail
 
+    forward = [site for site in sites if site.pass_ == "forward"]
     # One branch's tail ends in memory, to be the residual of the other's.
-    stored |= {longest(site).end for site in sites}
-    for site in sites:
+    stored |= {longest(site).end for site in forward}
+    for site in forward:
         site.tail = longest(site)
         claimed.update(site.tail.covered)
+        _extend(site, site.tail, joins)
     # A tail that Inductor would absorb is left to it, and so absorbs the tails that feed it.
-    for site in sorted(sites, key=lambda site: -place[site.tail.end if site.tail else site.node]):
+    for site in sorted(forward, key=lambda s: -place[s.tail.end if s.tail else s.node]):
         assert site.tail
         if site.tail.covered or site.bias or site.crops:
             site.share = share_of(site.tail.end, claimed, place)
-        if not site.share:
+        if not (site.share or site.extra):
             claimed.difference_update(site.tail.covered)
             site.tail = None
+    for site in (each for each in sites if each.pass_ != "forward"):
+        found = gate_of(site.result, stored)
+        if site.task and found and not crosses(site, found[1]) and is_absorbed(site.task, found[0]):
+            site.extra, site.tail = found
+            site.extra_share = share_of(site.tail.end, claimed, place)

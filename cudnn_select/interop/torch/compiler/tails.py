@@ -28,6 +28,7 @@ class Tail:
     """``activation(alpha * steps(convolution) + residual)``, which `end` is the value of.
 
     Each step is "add", "sub", "mul" or "div", by a tensor with one value for each channel.
+    That of a gradient is only a `Gate`, which the tensor `gate` opens.
     """
 
     end: Node
@@ -36,6 +37,11 @@ class Tail:
     alpha: float = 1.0
     residual: Node | None = None
     activation: ActivationArgument = None
+    gate: Node | None = None
+
+    @property
+    def scales(self) -> bool:
+        return any(step in ("mul", "div") for step, _ in self.steps)
 
     def through(self, *nodes: Node, **changes: Any) -> Tail:
         return replace(self, end=nodes[-1], covered=self.covered + nodes, **changes)
@@ -82,7 +88,7 @@ def _evaluated(node: Node, known: Mapping[Node, torch.Tensor]) -> torch.Tensor:
     return result.to(torch.bool if value(node).dtype == torch.bool else torch.float64)
 
 
-def _keeps_precision(node: Node, dtype: torch.dtype) -> bool:
+def keeps_precision(node: Node, dtype: torch.dtype) -> bool:
     return value(node).dtype in (
         dtype,
         torch.bool,
@@ -108,7 +114,7 @@ def _activated(tail: Tail, dtype: torch.dtype, place: Mapping[Node, int]) -> Tai
                 or not set(node.all_input_nodes) <= known.keys()
             ):
                 break
-            if not _keeps_precision(node, dtype):
+            if not keeps_precision(node, dtype):
                 break
             known[node] = _evaluated(node, known)
             closed = all(user in known for each in known if each is not node for user in each.users)
@@ -128,7 +134,7 @@ def _extended(tail: Tail, result: Any, scalable: bool, stored: Collection[Node])
         return None
     (node,) = tail.end.users
     name, plain = name_of(node), tail.residual is None and tail.alpha == 1
-    if name not in (CAST, "add", "sub", "mul", "div") or not _keeps_precision(node, result.dtype):
+    if name not in (CAST, "add", "sub", "mul", "div") or not keeps_precision(node, result.dtype):
         return None
     if name == CAST:
         return tail.through(node) if value(node).is_floating_point() else None

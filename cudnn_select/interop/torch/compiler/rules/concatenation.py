@@ -1,8 +1,8 @@
 """What is concatenated for a convolution is written into its place by the kernel that makes it.
 
 In a dense block each layer reads the channels of the last and a few more. They share one buffer,
-and each reads a slice of it. A video decoder's frames are likewise written behind their history,
-by the kernel that normalises them.
+and each reads a slice of it. The dense kernel also writes its result there. A video decoder's
+frames are likewise written behind their history, by the kernel that normalises them.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from ..sites import Site
 
 SHARED = "concatenated channels share one buffer"
+WRITTEN = "it writes into the concatenation"
 HISTORY = "frames are written behind their history"
 
 
@@ -48,10 +49,27 @@ def _is_only_read(node: Node) -> bool:
     return all(fuses(each) or each.target is aten.convolution.default for each in readers(node))
 
 
+def shareable(graph: Graph) -> list[Node]:
+    """The concatenations of channels that are only read, the longest first."""
+    joins = (node for node in graph.nodes if _axis(node) == 1 and _is_only_read(node))
+    return sorted(joins, key=lambda node: -len(_parts(node, 1)))
+
+
+def holding(part: Node, joins: Iterable[Node]) -> Node | None:
+    """The concatenation that a pass may write `part` into, if it is only ever concatenated."""
+    if not all(_axis(user) == 1 for user in part.users):
+        return None
+    for whole in joins:
+        if part in (parts := _parts(whole, 1)):
+            aligned = all(value(each).shape[1] % 8 == 0 for each in parts)
+            return whole if aligned and len(parts) > 1 else None
+    return None
+
+
 def widen(graph: Graph, sites: Iterable[Site]) -> None:
     """Tell each site that reads the first channels of a later concatenation which that is."""
     joins = {node: _parts(node, 1) for node in graph.nodes if _axis(node) == 1}
-    longest_first = sorted(filter(_is_only_read, joins), key=lambda node: -len(joins[node]))
+    longest_first = shareable(graph)
     for site in sites:
         assert site.task
         spec, own = site.task.spec, joins.get(site.x)
@@ -93,10 +111,10 @@ def _read_in_place(editor: Editor, part: Node, joined: Node, axis: int) -> None:
 
 
 def share(editor: Editor, users_by_whole: Mapping[Node, Sequence[Node]]) -> None:
-    """Have our operators, which each read a concatenation so far, read a slice of the whole."""
+    """Build each whole, and have our operators that read a part of it so far read a slice."""
     parts = {whole: _parts(whole, 1) for whole in users_by_whole}
     for whole, users in users_by_whole.items():
-        built = _build(editor, whole, parts[whole], min(users))
+        built = _build(editor, whole, parts[whole], min(users, default=whole))
         prefixes = {value(each).shape[1]: each for each in built}
         for user in users:
             given: Any = user.args[0]

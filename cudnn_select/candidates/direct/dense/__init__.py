@@ -1,0 +1,6 @@
+"""Dense layers on Hopper's tensor cores, with the copy engine (TMA) and wgmma.
+
+`correlation.py` states a pass over views of its tensors, and `window.py` lays out the input that
+one tile reads. `data.py` launches the kernel for forward and backward-data, and `gradient.py` that
+for the filter gradient. `solver.py` makes them candidates, and `hopper.cuh` has the instructions.
+"""

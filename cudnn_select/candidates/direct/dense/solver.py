@@ -1,0 +1,218 @@
+"""The dense kernels as candidates: which problems they take, and which tiles are worth timing."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from math import prod
+from typing import ClassVar, TypeVar
+
+from ....errors import UnsupportedError, require
+from ....fusion import Blended, Fusion, Gain, Gate, OutputPitch, Pitch, Statistics, Unrounded
+from ....problem import ALIGNMENT, OPERANDS, Problem, Shape, ceil_div, round_up
+from ....program.kernels import is_small
+from ....program.statistics import PART_BYTES, samples_of, with_statistics_after, with_totals
+from ....program.steps import OUT, RESIDUAL, SPREADS_NAN, WORKSPACE, B, Kernel, Program
+from ....program.sums import summed
+from ....runtime.hardware import Hardware
+from ... import estimate
+from ...builder import Builder
+from ...kind import Chain, Solver, Trait
+from ...rewrites.cells import Cells
+from ...rewrites.weights import Weights
+from . import correlation, data, gradient
+from .correlation import Correlation, View
+from .data import DataLaunch
+from .gradient import FilterLaunch
+
+Launch = TypeVar("Launch", DataLaunch, FilterLaunch)
+
+_COLUMNS = 16, 32, 48, 64, 96, 128, 192, 256
+_UNDER_LOAD = 0.82  # of the clock; busy tensor cores meet the power limit
+_START = 2.5e-6  # seconds until the first stage has arrived
+_FEWEST_OPERATIONS = 2e8  # below this a launch takes longer than any kernel
+_MOST_PHASES = 8
+_PROPOSED = 3
+_NOTES = ("TENSOR_CORE",)
+
+
+def has_wgmma(hardware: Hardware) -> bool:
+    return hardware.capability == 90
+
+
+def _refusal(p: Problem, builder: Builder) -> str:
+    if not has_wgmma(builder.hardware):
+        return "it needs a GPU of compute capability 9.0"
+    if p.groups > 1 or p.c % 8 or p.k % 8 or not is_small(p):
+        return "it needs one group, channels in 8s, and tensors of under 2**31 elements"
+    pitches = (p.shape_in_memory(role)[1] * p.itemsize for role in ("x", "y"))
+    if p.alignment < ALIGNMENT or any(each % ALIGNMENT for each in pitches):
+        return f"its tensors must be aligned to {ALIGNMENT} bytes"
+    if p.written == "x" and prod(p.stride) > _MOST_PHASES:
+        return f"its backward-data takes strides whose product is at most {_MOST_PHASES}"
+    if OutputPitch in p.fusion and not p.channels_last:
+        return "a slice needs channels last"
+    if p.number.narrow:
+        return "" if p.channels_last else "it needs 16-bit tensors with channels last"
+    if p.dtype != "float32" or not builder.policy.allow_tf32 or p.written == "w":
+        return "it needs 16-bit tensors, or TF32 in forward or backward-data"
+    if not p.channels_last and correlation.flattened(p).shape(OPERANDS[p.pass_][0])[-1] % 4:
+        return f"with channels first, the rows that it reads must be multiples of {ALIGNMENT} bytes"
+    return ""
+
+
+def _restated(p: Problem) -> Problem | None:
+    """Whose weights it reads, if not the caller's. TF32 needs the summed channels to lie last."""
+    if p.number.narrow or (p.written == "y" and (p.channels_last or max(p.kernel) == 1)):
+        return None
+    c, k = (p.k, p.c) if p.written == "x" else (p.c, p.k)
+    return p.replace(c=c, k=k, channels_last=True, fusion=Fusion())
+
+
+def _restating(p: Problem, inner: Problem) -> Kernel:
+    cells = Cells.pixels(inner, "y"), Cells.pixels(inner, "x")
+    same_taps = (1,) * p.rank, (0,) * p.rank
+    copy = Weights(p, inner, *cells, *same_taps, mirrored=False, swapped=p.written == "x")
+    return Kernel(copy.inward(), a=B, out=WORKSPACE)
+
+
+def _correlations(p: Problem) -> list[Correlation]:
+    p = correlation.flattened(p)
+    weights = View.of(_restated(p) or p.replace(channels_last=True), "w")
+    if p.written != "x":
+        return [correlation.forward(p, weights)]
+    return correlation.backward(p, weights.swapped() if _restated(p) else weights)
+
+
+def _with_most_taps(work: Correlation, make: Callable[[int], Launch]) -> Launch:
+    """A window holds all rows of taps if those overlap and fit, and otherwise one."""
+    if work.taps[1] > 1:
+        with contextlib.suppress(UnsupportedError):
+            if (launch := make(work.taps[1])).window.box[1] < work.taps[1] * launch.window.tile[1]:
+                return launch
+    return make(1)
+
+
+@dataclass(frozen=True)
+class Dense(Solver):
+    """A block takes a `tile` of pixels, `columns` channels of y or dx, and `depth` of the rest."""
+
+    tile: Shape  # its width and its height
+    columns: int
+    depth: int
+
+    kind, template, example = "dense", "dense{tile}n{columns}d{depth}", "dense16x16n64d32"
+    limits: ClassVar = {"columns": range(16, 257, 16), "depth": range(8, 257, 8)}
+    absorbed = Blended, Unrounded, Pitch, OutputPitch, Gain, Gate, Statistics
+    traits = Trait.CLOSE
+
+    @property
+    def is_sound(self) -> bool:
+        return len(self.tile) == 2 and self.tile[0] % 8 == 0
+
+    def _data(self, work: Correlation, p: Problem, hardware: Hardware) -> DataLaunch:
+        stated = work, self.tile, self.columns, self.depth
+        return _with_most_taps(work, lambda taps: DataLaunch.of(*stated, taps, p.fusion, hardware))
+
+    def _filter(self, work: Correlation, hardware: Hardware) -> FilterLaunch:
+        stated = work, self.tile, self.columns, self.depth
+        return _with_most_taps(work, lambda taps: FilterLaunch.of(*stated, taps, hardware))
+
+    def clocks(self, works: list[Correlation], p: Problem, hardware: Hardware) -> float:
+        if p.written == "w":
+            return self._filter(works[0], hardware).clocks
+        return sum(self._data(work, p, hardware).clocks for work in works)
+
+    def estimate(self, p: Problem, builder: Builder) -> float:
+        works, hardware = _correlations(p), builder.hardware
+        busy = self.clocks(works, p, hardware) / (_UNDER_LOAD * hardware.clock)
+        launch = estimate.of_a_pass(0, builder)
+        moving = estimate.of_a_pass(p.traffic, builder) - launch
+        others = 2 if p.written == "w" else _restated(p) is not None
+        return len(works) * (launch + _START) + others * launch + max(busy, moving)
+
+    def lower(self, p: Problem, builder: Builder) -> Program:
+        require(not (refusal := _refusal(p, builder)), refusal)
+        if p.written == "w":
+            return self._lower_filter(p, builder.hardware)
+        if Statistics in p.fusion and not data.is_staged(p.dtype, p.fusion):
+            return with_statistics_after(lambda rest: self.lower(rest, builder), p)
+        launches = [self._data(work, p, builder.hardware) for work in _correlations(p)]
+        inner, samples = _restated(p), samples_of(correlation.flattened(p))
+        steps = [_restating(p, inner)] if inner else []
+        # Each launch has a part of the statistics for each of a sample's tiles.
+        parts, done = sum(prod(each.window.counts) for each in launches) // samples, 0
+        for launch in launches:
+            work, own = launch.window.work, prod(launch.window.counts) // samples
+            start = work.target.offset * p.itemsize
+            steps.append(
+                Kernel(
+                    launch.call(parts - own if samples > 1 else 0),
+                    b=(WORKSPACE if inner else B).plus(work.weights.offset * p.itemsize),
+                    out=OUT.plus(start),
+                    residual=RESIDUAL.plus(start),
+                    sums=WORKSPACE.plus(done * work.target.shape[1] * PART_BYTES),
+                    fusion=p.fusion.without(Pitch, OutputPitch, Statistics),
+                )
+            )
+            done += own
+        program = Program(tuple(steps), p.nbytes("w") if inner else 0, _NOTES)
+        return with_totals(program, p, parts) if Statistics in p.fusion else program
+
+    def _lower_filter(self, p: Problem, hardware: Hardware) -> Program:
+        require(p == p.core, "its filter gradient takes only blended ops")
+        launch = self._filter(_correlations(p)[0], hardware)
+        # Beyond the edge of dy a tile has zeros, and those meet pixels of x.
+        notes = (*_NOTES, SPREADS_NAN) if launch.window.overhangs else _NOTES
+        first = Kernel(launch.call(), out=WORKSPACE)
+        return summed(first, p.dtype_of("w"), p.elements("w"), launch.parts, p.fusion, notes)
+
+    @classmethod
+    def propose(cls, p: Problem, rewrites: Chain, builder: Builder) -> Iterator[Dense]:
+        if p.flops >= _FEWEST_OPERATIONS and not _refusal(p, builder):
+            yield from ranked(p, builder.hardware)[:_PROPOSED]
+
+
+def _least_wasteful(count: int, sizes: tuple[int, ...], overhead: int, how_many: int) -> list[int]:
+    return sorted(sizes, key=lambda size: ceil_div(count, size) * (size + overhead))[:how_many]
+
+
+def _tile(work: Correlation, places: int, rows: int) -> Shape:
+    """The shape that covers the picture with the fewest tiles, and then has the least halo."""
+    _, height, width = work.target.space
+    widths = (32, 64, 16, 8) if work.source.is_planar else (16, 8, 32, 64)
+    shapes = [(across, places * rows // across) for across in widths if across <= places]
+    shapes.insert(len(shapes) if height > 1 else 0, (places * rows, 1))
+    return min(shapes, key=lambda shape: ceil_div(width, shape[0]) * ceil_div(height, shape[1]))
+
+
+def _shapes(work: Correlation, p: Problem) -> Iterator[Dense]:
+    k, c, *_ = work.weights.shape
+    if p.written == "w":
+        widths = _least_wasteful(k, _COLUMNS[:6], 32, 2)
+        depths = _least_wasteful(c, (16, 32, 48, 64, 96, 128, 192), 16, 3)
+        for columns, depth, rows in itertools.product(widths, depths, (7, 8, 14, 16)):
+            yield Dense(_tile(work, gradient.PLACES, rows), columns, depth)
+        return
+    depths = [each // p.itemsize for each in (128, 64, 32)]
+    depths = sorted(depths, key=lambda depth: round_up(c, depth))[:2]
+    for columns in _least_wasteful(k, _COLUMNS, 24, 4 if k > 128 else 3 if k > 64 else 2):
+        most = min(8, 2 * data.MOST_SUMS // columns)
+        heights = {most, max(1, most - 1), ceil_div(most, 2), ceil_div(most, 4)}
+        for rows, depth in itertools.product(heights, depths):
+            yield Dense(_tile(work, data.PLACES, rows), columns, depth)
+
+
+@functools.lru_cache(1024)
+def ranked(p: Problem, hardware: Hardware) -> list[Dense]:
+    """Those that can run, likeliest first."""
+    found: dict[Dense, float] = {}
+    with contextlib.suppress(UnsupportedError):
+        works = _correlations(p)
+        for each in _shapes(works[0], p):
+            with contextlib.suppress(UnsupportedError):
+                found[each] = each.clocks(works, p, hardware)
+    return sorted(found, key=found.__getitem__)
