@@ -5,7 +5,9 @@ from __future__ import annotations
 import itertools
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from math import prod
+from typing import Any
 
 import cupy
 import torch
@@ -48,6 +50,34 @@ def measure(x_shape: tuple[int, ...], w_shape: tuple[int, ...], stride: int) -> 
     return [statistics.median(column[1:]) for column in zip(*rounds, strict=True)]
 
 
+def tensor_maps() -> None:
+    """The dense kernel beside a plan of cuDNN's. Where addresses change, all three do."""
+    shapes = (1, 56, 56, 64), (64, 3, 3, 64), (1, 54, 54, 64)
+    rooms = [cupy.zeros(prod(shape) + 8 * CALLS * ROUNDS, "float16") for shape in shapes]
+    fresh = [
+        [room[8 * i :][: prod(s)].reshape(s) for room, s in zip(rooms, shapes, strict=True)]
+        for i in range(CALLS * ROUNDS)
+    ]
+
+    def calls(algo: str, sets: Iterator[list[Any]]) -> Callable[[], object]:
+        conv = Conv2d(layout="NHWC", algo=algo, cache=Cache(None))
+
+        def call() -> object:
+            x, w, out = next(sets)
+            return conv(x, w, out=out)
+
+        return call
+
+    ways = {
+        f"{algo}, addresses that {name}": calls(algo, sets)
+        for algo in ("heuristic", "dense16x8n64d64")
+        for name, sets in (("recur", itertools.repeat(fresh[0])), ("never do", iter(fresh)))
+    }
+    rounds = [list(map(seconds_a_call, ways.values())) for _ in range(ROUNDS)]
+    for name, column in zip(ways, zip(*rounds, strict=True), strict=True):
+        print(f"{name:42} {statistics.median(column[1:]) * 1e6:5.1f} us")
+
+
 if __name__ == "__main__":
     torch.backends.cudnn.benchmark = True
     torch.set_grad_enabled(False)
@@ -58,3 +88,5 @@ if __name__ == "__main__":
         theirs, *ours = measure(*layer)
         cells = (f"{each * 1e6:5.1f} us ({each / theirs:.2f})" for each in ours)
         print(f"{name:18} {theirs * 1e6:5.1f} us", *cells, sep="  ")
+    if torch.cuda.get_device_capability() == (9, 0):
+        tensor_maps()

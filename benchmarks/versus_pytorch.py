@@ -9,7 +9,7 @@ import itertools
 import json
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -40,6 +40,7 @@ class Extras(NamedTuple):
     cold: bool
     host: bool
     lax: bool
+    sustained: Collection[str]  # the rows whose forward pass is also timed under load
 
 
 def rotating(calls: list[Callable[[], object]]) -> Callable[[], object]:
@@ -51,6 +52,18 @@ def device_times(calls: dict[str, Callable[[], object]], cold: bool) -> dict[str
     return {
         name: timer.median(runs).device for name, runs in timer.compare(calls, 5, cold=cold).items()
     }
+
+
+def under_load(call: Callable[[], object], seconds: float) -> float:
+    """Its time over half a second, once it has run for a whole one and met the power limit."""
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(2)]  # type: ignore[no-untyped-call]
+    count = round(0.5 / seconds)
+    for calls, mark in zip((2 * count, count), marks, strict=True):
+        for _ in range(calls):
+            call()
+        mark.record()
+    marks[1].synchronize()
+    return float(marks[0].elapsed_time(marks[1]) / 1e3 / count)
 
 
 def measure(
@@ -82,6 +95,8 @@ def measure(
     row["device"] = device_times(sides, False)
     if extras.lax:
         row["lax_choice"] = lax.choice(pass_).name
+    if layer.name in extras.sustained and pass_ == "forward":
+        row["sustained"] = {name: under_load(sides[name], row["device"][name]) for name in sides}
     if extras.cold:
         row["cold"] = device_times(sides, True)
     row["host"] = (
@@ -120,6 +135,13 @@ def show(row: Row) -> None:
 
 
 def summarise(rows: list[Row]) -> None:
+    for pass_ in dict.fromkeys(row["pass"] for row in rows):
+        gains = [speedup(row) for row in rows if row["pass"] == pass_]
+        mean = statistics.geometric_mean(gains)
+        print(f"{pass_}: geometric mean {mean:.3f}x; worst {min(gains):.2f}x")
+    for row in (row for row in rows if "sustained" in row):
+        theirs, ours = (1e6 * row["sustained"][side] for side in ("torch", "ours"))
+        print(f"{row['name']} under load: {theirs:.1f} us, ours {ours:.1f}, {theirs / ours:.2f}x")
     for kind in ("device", "cold") if "cold" in rows[0] else ("device",):
         theirs, ours = (sum(r["count"] * r[kind][side] for r in rows) for side in ("torch", "ours"))
         mean = statistics.geometric_mean(speedup(row, kind) for row in rows)
@@ -173,10 +195,14 @@ def main(
     cold: Annotated[bool, typer.Option(help="Also time with a cold L2 cache.")] = False,
     host: Annotated[bool, typer.Option(help="Also time the host.")] = True,
     lax: Annotated[bool, typer.Option(help="Also search and time with strict_nan=False.")] = False,
+    sustained: Annotated[
+        list[str] | None, typer.Option(help="Also time this row's forward pass under load.")
+    ] = None,
     cache: Annotated[Path | None, typer.Option(help="Keep choices here; else tune afresh.")] = None,
     output: Annotated[Path | None, typer.Option(help="Write every figure as JSON.")] = None,
 ) -> None:
     results, failed, choices = [], False, Cache(cache)
+    extras = Extras(cold, host, lax, sustained or ())
     for setting, workload in itertools.product(config or ["float16:NHWC", "tf32:NCHW"], workloads):
         precision, _, layout = setting.partition(":")
         tf32 = precision == "tf32"
@@ -197,7 +223,7 @@ def main(
         for layer in load.settled(load.read(workload), dtype=dtype, layout=layout or "NCHW"):
             for pass_ in layer.passes:
                 try:
-                    row = measure(layer, pass_, policy, Extras(cold, host, lax), algo, choices)
+                    row = measure(layer, pass_, policy, extras, algo, choices)
                 except CudnnSelectError as error:
                     print(f"{layer.name:18} {pass_:15} FAILED: {error}")
                     failed = True

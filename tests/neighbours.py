@@ -6,7 +6,17 @@ from reference import activated, convolve, exactly, random_array, random_operand
 
 from cudnn_select import Cache
 from cudnn_select.activations import argument
-from cudnn_select.fusion import Bias, Fusion, Gain, Gate, OutputPitch, Pitch, Statistics
+from cudnn_select.fusion import (
+    Bias,
+    Fusion,
+    Gain,
+    Gate,
+    OutputPitch,
+    Pitch,
+    Residual,
+    Shortcut,
+    Statistics,
+)
 from cudnn_select.policy import Policy
 from cudnn_select.problem import OPERANDS
 from cudnn_select.runtime.cuda import cupy
@@ -17,6 +27,8 @@ _LAYER = Fusion.of(0.5, bias=True, residual=True, activation="silu")
 
 FUSIONS = {
     "gain": _LAYER.having(Gain()),
+    "shortcut": _LAYER.without(Residual).having(Shortcut(), Gain()),
+    "two addends": _LAYER.having(Shortcut()),
     "gate": Fusion((Gate(),)),
     "leaky gate": Fusion.of(residual=True).having(Gate(True, 0.1)),
     "statistics": Fusion.of(bias=True, residual=True).having(Statistics()),
@@ -41,7 +53,8 @@ def _operands(p):
     shape = p.shape(p.written)
     given = {"a": a, "b": b, "out": old, "bias": random_array(shape[1], p.dtype, 3)}
     given |= {
-        name: random_array(shape, p.dtype, seed) for seed, name in enumerate(("residual", "gate"))
+        name: random_array(shape, p.dtype, seed)
+        for seed, name in enumerate(("residual", "gate", "shortcut"))
     }
     given["gain"] = random_array(shape[1], "float32", 5)
     given["statistics"] = np.zeros(2 * p.n * shape[1], "float32")
@@ -64,6 +77,7 @@ def _expected(p, given):
     sums = convolve(p, given["a"], given["b"]) * gain.reshape(by_channel)
     result = fusion.alpha * (sums + bias.reshape(by_channel)) + residual
     result = activated(result, argument(fusion.activation.name, fusion.activation.slope))
+    result = result + exactly(given["shortcut"]) if Shortcut in fusion else result
     if op := fusion.get(Gate):
         opened = np.where(gate > 0, result, op.leak * result)
         return opened if op.leaky else np.where(gate <= 0, 0, result)

@@ -36,7 +36,9 @@ class Graph:
 
         rewrite.operators()
         with contextlib.ExitStack() as stack:
-            stack.enter_context(pytest.MonkeyPatch.context()).setattr(Case, "verdict", verdict)
+            patch = stack.enter_context(pytest.MonkeyPatch.context())
+            patch.setattr(Case, "verdict", verdict)
+            patch.setattr(Case, "waits", lambda *_: False)
             stack.enter_context(V.set_fake_mode(mode := FakeTensorMode()))
             with mode:
                 fakes = list(map(mode.from_tensor, inputs))

@@ -7,7 +7,16 @@ from pathlib import Path
 
 import pytest
 
-from cudnn_select.lowlevel import backend_enums, cublas, cufft, driver, enums, library_path, version
+from cudnn_select.lowlevel import (
+    backend_enums,
+    cublas,
+    cufft,
+    driver,
+    enums,
+    library_path,
+    tensor_maps,
+    version,
+)
 from cudnn_select.lowlevel.library import cudnn, ffi, locate
 
 FOLDER = Path(enums.__file__).with_name("declarations")
@@ -72,11 +81,9 @@ def test_enum_values():
             for pair in pairs
             if not re.search("_KNOB_TYPE_|_NOTE_", pair[0]) or pair[0] in known
         ]
-    assert not complaints(
-        equalities(
-            [*pairs, *cublas.CONSTANTS.items(), *cufft.CONSTANTS.items(), *driver.CONSTANTS.items()]
-        )
-    )
+    for module in (cublas, cufft, driver, tensor_maps):
+        pairs += module.CONSTANTS.items()
+    assert not complaints(equalities(pairs))
 
 
 def test_struct_layouts():

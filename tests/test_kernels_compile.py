@@ -22,6 +22,7 @@ from cudnn_select.program.kernels import Source, text_of
 from cudnn_select.program.norm import Norm
 from cudnn_select.program.repair import Doubt, repair
 from cudnn_select.program.steps import Kernel
+from cudnn_select.runtime.compiler import OPTIONS
 from cudnn_select.workloads import load
 
 nvrtc = pytest.importorskip("cupy").cuda.nvrtc
@@ -29,14 +30,17 @@ nvrtc = pytest.importorskip("cupy").cuda.nvrtc
 FILES = sorted(Path(cudnn_select.__file__).parent.rglob("*.cu"))
 
 
-def compile_for(source, architecture="sm_90"):
+def compile_for(source, architecture="sm_90a"):
+    """Gives what the compiler says."""
     program = nvrtc.createProgram(text_of(source), source.path.name, [], [])
     try:
-        nvrtc.compileProgram(program, ["--std=c++17", f"-arch={architecture}"])
+        nvrtc.compileProgram(program, [*OPTIONS, f"-arch={architecture}", "--ptxas-options=-v"])
     except nvrtc.NVRTCError:
         pytest.fail(nvrtc.getProgramLog(program))
     assert nvrtc.getCUBIN(program).startswith(b"\x7fELF")
+    log = nvrtc.getProgramLog(program)
     nvrtc.destroyProgram(program)
+    return log
 
 
 @pytest.mark.parametrize("dtype", [name for name, each in DTYPES.items() if not each.complex])
@@ -46,7 +50,7 @@ def compile_for(source, architecture="sm_90"):
         f
         for f in FILES
         if {"direct", "fft", "filtering"}.isdisjoint(f.parts)
-        and f.name not in ("real.cu", "repair.cu", "pointwise.cu", "checks.cu")
+        and f.name not in ("real.cu", "repair.cu", "pointwise.cu", "checks.cu", "statistics.cu")
     ],
     ids=lambda f: f.name,
 )

@@ -9,8 +9,8 @@ from on_torch import F, assert_all_near, nn, step, torch
 from test_torch_surroundings import Module, compiled, last, rules_of
 from torch._inductor.utils import run_and_get_code
 
-from cudnn_select.fusion import Gain, Gate, OutputPitch, Pitch, Statistics
-from cudnn_select.interop.torch.compiler import plan, sites
+from cudnn_select.fusion import Gain, Gate, OutputPitch, Pitch, Residual, Shortcut, Statistics
+from cudnn_select.interop.torch.compiler import epilogues, plan
 from cudnn_select.interop.torch.compiler.rules import concatenation
 
 pytestmark = [pytest.mark.anywhere, pytest.mark.usefixtures("rig")]
@@ -21,7 +21,7 @@ def extras_win(monkeypatch):
     def saving(decision, plain=plan._saving):
         return decision.site.extra in tuple(decision.task.fusion), *plain(decision)
 
-    monkeypatch.setattr(sites, "is_absorbed", lambda task, op: True)
+    monkeypatch.setattr(epilogues, "is_absorbed", lambda site, op: True)
     monkeypatch.setattr(plan, "_saving", saving)
 
 
@@ -145,6 +145,55 @@ def test_only_a_relus_gradient_is_a_gate(function, is_taken):
     inputs = [each.contiguous(memory_format=torch.channels_last) for each in inputs]
     (task,) = Graph(backward, inputs).tasks
     assert (Gate in task.fusion) == is_taken
+
+
+@pytest.mark.inductor
+def test_a_chain_of_blocks_hands_on_its_residuals_and_statistics(rig):
+    def blocks(x, norm, *layers):
+        x = x * 2
+        for layer in layers:
+            x = (x + layer(F.silu(norm(x)))) / 1.0
+        return norm(x)
+
+    plain = Module(blocks, nn.GroupNorm(2, 8), conv(), conv(), conv()).bfloat16()
+    x = last(2, 8, 9, 10).bfloat16()
+    with torch.no_grad():
+        assert_all_near(step(compiled(plain), x), step(plain, x), "bfloat16")
+    fused = [Residual in p.fusion and Statistics in p.fusion for p in rig.ran]
+    assert fused == [False, True, True]
+
+
+@pytest.mark.inductor
+def test_a_shortcut_is_added_after_the_activation(rig):
+    def blocks(x, *layers):
+        for layer in layers:
+            x = F.silu(layer(x)) + x
+        return x
+
+    plain, x = Module(blocks, conv(), conv()), last(2, 8, 5, 6)
+    model = compiled(plain)
+    with torch.no_grad():
+        check_also_without_cudnn(lambda: step(model, x), step(plain, x), "float32")
+    assert having(rig, Shortcut) == [Shortcut()] * 2
+
+
+@pytest.mark.parametrize(
+    ("function", "is_taken"),
+    [
+        (lambda y, x: x + y, True),
+        (lambda y, x: y + y, False),
+        (lambda y, x: y + x[:1], False),
+        (lambda y, x: y - x, False),
+        (lambda y, x: torch.add(y, x, alpha=2), False),
+        (lambda y, x: y + x.double(), False),
+        (lambda y, x: (y + x, y), False),
+    ],
+)
+def test_only_a_plain_addition_is_a_shortcut(function, is_taken):
+    inputs = tensors((2, 8, 6, 6), (8, 8, 1, 1), dtype=torch.float32)
+    inputs = [each.contiguous(memory_format=torch.channels_last) for each in inputs]
+    (task,) = Graph(lambda x, w: function(F.conv2d(x, w).relu(), x), inputs).tasks
+    assert (Shortcut in task.fusion) == is_taken
 
 
 def dense_block(x, *layers):

@@ -17,6 +17,9 @@ pytestmark = [pytest.mark.anywhere, pytest.mark.usefixtures("rig")]
         ((20, 15), (10, 30), False, "the host"),
         ((20, 15), (10, 30), True, ""),
         ((20, 40), (10, 30), False, ""),
+        ((10, 25), (10, 10), False, ""),  # a tie that spares the host
+        ((10, 25), (10, 10), True, "too small"),
+        ((10, 25), (11, 10), False, "too small"),
     ],
 )
 def test_one_site(theirs, ours, replayed, reason):

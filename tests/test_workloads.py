@@ -106,6 +106,7 @@ def test_the_built_in_workloads():
     assert {name: len(load.settled(load.read(name))) for name in load.BUILT_IN} == {
         "depthwise": 9,
         "filters": 19,
+        "dense": 10,
         "irregular": 18,
         "resnet50": 23,
     }

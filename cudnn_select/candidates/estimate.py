@@ -71,7 +71,10 @@ def as_ranked(p: Problem, builder: Builder) -> float:
         seconds *= 4
     if p.groups == p.c == p.k:
         seconds *= 2
-    return seconds * (2.5 if p.written == "w" and min(channels) < 64 and p.groups == 1 else 1)
+    if p.written != "w" or p.groups > 1 or min(channels) > 64:
+        return seconds
+    is_dense = p.number.narrow and p.channels_last and max(p.kernel) > 1
+    return seconds * (2.5 if min(channels) < 64 else 1.4 if is_dense else 1)
 
 
 def _copying(recipe: Recipe, outer: Problem, builder: Builder) -> float:
@@ -90,6 +93,11 @@ def _unabsorbed(p: Problem, absorbs: Callable[[Op], bool], builder: Builder) -> 
     sides = (p.fusion.load, read), (p.fusion.store, written)
     roles = (role for ops, role in sides if not all(map(absorbs, ops)))
     return sum(of_a_pass(2 * p.nbytes(role), builder) for role in roles)
+
+
+def by_a_library(p: Problem, builder: Builder) -> float:
+    """That of cuDNN's first choice, with a kernel on either side for any ops."""
+    return as_ranked(p, builder) + _unabsorbed(p, lambda op: op in tuple(p.bare.fusion), builder)
 
 
 def rewritten(rewrites: Chain, problem: Problem, builder: Builder) -> tuple[float, Problem]:

@@ -8,7 +8,7 @@ layer's epilogue, `stored.py` those about the form in memory, `borders.py` those
 from .blend import Accumulate, Activation, Bias, Blended, Factor, Residual, Scale
 from .borders import Border, Sparse
 from .fusion import PLAIN, Fusion
-from .neighbours import Gain, Gate, Statistics
+from .neighbours import Gain, Gate, Shortcut, Statistics
 from .op import Op, Operand, Values
 from .stored import (
     ConvertInput,
@@ -41,6 +41,7 @@ __all__ = [
     "Pitch",
     "Residual",
     "Scale",
+    "Shortcut",
     "Sparse",
     "Statistics",
     "Stored",

@@ -24,6 +24,19 @@ class Gain(Op):
 
 
 @dataclass(frozen=True)
+class Shortcut(Op):
+    """Adds a tensor after the activation, as Darknet's blocks do."""
+
+    stage = 6
+    operands = (Operand("shortcut", "element"),)
+    cuda = "value += widen(o.shortcut[index]);"
+    macros: ClassVar = {"SHORTCUT": 1}
+
+    def reference(self, values: Values, operands: Mapping[str, Values]) -> Values:
+        return values + operands["shortcut"]
+
+
+@dataclass(frozen=True)
 class Gate(Op):
     """The gradient of a ReLU, or of a `leaky` one, whose input or result is the operand.
 

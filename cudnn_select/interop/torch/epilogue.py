@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from ... import activations
-from ...fusion import Activation, Fusion, Gain, Gate, Residual, Statistics
+from ...fusion import Activation, Fusion, Gain, Gate, Residual, Shortcut, Statistics
 from .task import Tensor
 
 
@@ -23,6 +23,7 @@ def finished(sums: Tensor, fusion: Fusion, bias: Tensor | None, more: Sequence[T
     if activation := fusion.get(Activation):
         slope = [activation.slope] if activation.name == activations.LEAKY else []
         result = getattr(F, activation.name)(result, *slope)
+    result = result + given["shortcut"] if Shortcut in fusion else result
     if (gate := fusion.get(Gate)) and gate.leaky:
         result = torch.where(given["gate"] > 0, result, gate.leak * result)
     elif gate:

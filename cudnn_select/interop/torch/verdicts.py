@@ -11,8 +11,11 @@ import torch
 
 from ...candidates import estimate, registry
 from ...candidates.cudnn.ranking import as_cudnn_ranks
+from ...candidates.families import Family
 from ...errors import CudnnError, UnsupportedError
+from ...runtime.compiler import compile_together
 from ...tuning.plan import Plan
+from ...tuning.search.bench import kernel_texts
 from ...tuning.search.timer import Timing
 from ...tuning.store.log import digest
 from ...tuning.store.neighbours import Point, layer_of, nearest, point_of
@@ -146,6 +149,17 @@ class Case:
             return self.timed() if self.waits(first) else self.known() or self._estimated()
         except (*NO_MEMORY, UnsupportedError, CudnnError) as error:
             return Verdict(_NOTHING, _NOTHING, "failed", str(error).splitlines()[0])
+
+
+def compile_ahead(cases: Iterable[Case]) -> None:
+    """The kernels of all the searches to come, side by side. One search has too few for that."""
+    texts, capability = set[str](), 0
+    for selector in (each.runner.selector() for each in cases if each.runner.task.searches):
+        p, builder = selector.problem, selector.builder
+        if not selector.cache.get(selector.key, selector.effort(0)):
+            texts |= kernel_texts(Family.of((), p, builder).own, p, builder)
+            capability = builder.hardware.capability
+    compile_together(texts, capability)
 
 
 def _without_knobs(plan: Plan) -> str:

@@ -29,6 +29,15 @@ from .timer import Burst, Timing
 _SMALL_WORKSPACE, _MODEST_WORKSPACE = 2**25, 2**28
 
 
+def kernel_texts(candidates: Iterable[Candidate], p: Problem, builder: Builder) -> set[str]:
+    """What those that can run need compiled."""
+    sources = set[Source]()
+    for candidate in candidates:
+        with contextlib.suppress(CudnnError, UnsupportedError):
+            sources |= lower(candidate, p, builder).sources
+    return set(map(text_of, sources))
+
+
 class GpuBench:
     """Making one raises OutOfMemoryError if there is no room for a search."""
 
@@ -58,11 +67,8 @@ class GpuBench:
         return None
 
     def compile_ahead(self, candidates: Iterable[Candidate]) -> None:
-        p, sources = self.problem, set[Source]()
-        for candidate in candidates:
-            with contextlib.suppress(CudnnError, UnsupportedError):
-                sources |= lower(candidate, p, self.builder).sources
-        compile_together({text_of(each) for each in sources}, self.builder.hardware.capability)
+        texts = kernel_texts(candidates, self.problem, self.builder)
+        compile_together(texts, self.builder.hardware.capability)
 
     def bound(
         self, candidate: Candidate, executable: Executable, enough: float, best: float

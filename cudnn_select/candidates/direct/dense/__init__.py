@@ -2,5 +2,6 @@
 
 `correlation.py` states a pass over views of its tensors, and `window.py` lays out the input that
 one tile reads. `data.py` launches the kernel for forward and backward-data, and `gradient.py` that
-for the filter gradient. `solver.py` makes them candidates, and `hopper.cuh` has the instructions.
+for the filter gradient. `shapes.py` lists tiles, and `solver.py` makes them candidates.
+`hopper.cuh` has the instructions.
 """

@@ -8,7 +8,7 @@ from functools import cached_property
 from math import prod
 
 from ....errors import require
-from ....fusion import Accumulate, Activation, Fusion, Gate, Residual, Statistics
+from ....fusion import Accumulate, Activation, Fusion, Statistics
 from ....lowlevel.tensor_maps import TensorMap
 from ....problem import Shape, ceil_div
 from ....program.kernels import KernelCall, Source, Wide, divisor
@@ -29,10 +29,13 @@ _ROUND, _LATENCY, _DRAINING = 200, 1000, 2500  # clocks
 _CHEAP = "relu", "relu6", "leaky_relu"
 
 
+def _addends(fusion: Fusion) -> list[str]:
+    return [each.name for each in fusion.operands if each.per == "element"]
+
+
 def is_staged(dtype: str, fusion: Fusion) -> bool:
     """Whether the result leaves through shared memory, which has room for one addend."""
-    has_room = Accumulate not in fusion and not (Residual in fusion and Gate in fusion)
-    return has_room and dtype != "float32"
+    return Accumulate not in fusion and len(_addends(fusion)) < 2 and dtype != "float32"
 
 
 @dataclass(frozen=True)
@@ -137,7 +140,7 @@ class DataLaunch:
         window, rounds = self.window, self.window.bands * self.chunks
         weights = self._weight_stages * self._weight_bytes
         fetched = rounds * window.size + (0 if self.is_resident else weights)
-        moved = fetched + (4 if Residual in self.fusion else 2) * window.tile_bytes
+        moved = fetched + (4 if _addends(self.fusion) else 2) * window.tile_bytes
         busy = window.clocks(rounds * self._fragments, moved) + rounds * _ROUND
         main = max(busy, fetched / L2_RATE, rounds * _LATENCY / (self.stages[0] - 1))
         if not self.is_resident:  # a stage is held until the next has begun
@@ -153,9 +156,10 @@ class DataLaunch:
         window = self.window
         steps, clocks = window.lines * window.pixel_bytes // 32, window.arithmetic(1) / window.lines
         # A warp needs about 46 clocks to start a group of products, so short steps go together.
-        batches = (4, 3, 2, 1) if clocks < 32 else (2, 1) if clocks < 80 else (1,)
+        batches = (4, 3, 2) if clocks < 32 else (2, 1) if clocks < 80 else (1,)
         registers = min(64, _FREE_REGISTERS - window.rows * window.columns // 2)
-        return pipeline(window.taps_x * steps, [n for n in batches if steps % n == 0], registers)
+        even = [n for n in batches if steps % n == 0 and 16 * n <= registers]
+        return pipeline(window.taps_x * steps, even or [1], registers)
 
     def _weight_map(self, transposed: bool) -> TensorMap:
         window, work = self.window, self.window.work
@@ -171,8 +175,7 @@ class DataLaunch:
         transposed = work.weights.is_planar
         maps = [window.source_map("a"), self._weight_map(transposed)]
         if self.is_staged:
-            addends = (each.name for each in self.fusion.operands if each.per == "element")
-            maps += map(window.tile_map, ("out", *addends))
+            maps += map(window.tile_map, ("out", *_addends(self.fusion)))
         windows, weight_stages = self.stages
         shared = self._fixed_bytes + windows * window.room + weight_stages * self._weight_bytes
         source = Source.beside(

@@ -9,12 +9,16 @@
 #ifndef GATE
 #define GATE 0
 #endif
+#ifndef SHORTCUT
+#define SHORTCUT 0
+#endif
+#define HAS_ADDEND (RESIDUAL || SHORTCUT || GATE)
 
 struct Layer {
     TensorMap source, weights;
 #if STAGED
     TensorMap target;
-#if RESIDUAL || GATE
+#if HAS_ADDEND
     TensorMap addend;  // whichever it has
 #endif
 #endif
@@ -65,7 +69,7 @@ struct Epilogue {
             tables.factors[i] = blend.o.gain[channel];
 #endif
         }
-#if STAGED && (RESIDUAL || GATE)
+#if STAGED && HAS_ADDEND
         if (thread() == 0) {
             wait_until_stores_have_read<STAGED - 1>();
             arrival.expect(TILE_BYTES);
@@ -82,6 +86,7 @@ struct Epilogue {
     template <bool ACTIVATE> INLINE float finished(float sum, float factor, float shift, float addend) const {
         float value = factor * sum + (RESIDUAL ? shift + addend : shift);
         if (ACTIVATE) value = activation(value, blend.slope);
+        if (ACTIVATE && SHORTCUT) value += addend;
 #if GATE
         if (ACTIVATE) value = gated(value, addend, blend.o.leak);
 #endif
@@ -102,7 +107,7 @@ struct Epilogue {
             Pack<8> packs[ROWS] = {};
 #pragma unroll
             for (int row = 0; row < ROWS; ++row)
-                if (RESIDUAL || GATE) load_matrices(packs[row].words, at(row));
+                if (HAS_ADDEND) load_matrices(packs[row].words, at(row));
 #pragma unroll
             for (int row = 0; row < ROWS; ++row) {
                 const auto value = [&](int e) {
@@ -155,8 +160,8 @@ struct Epilogue {
     INLINE void finish(const Sums (&sums)[ROWS], Tile tile, unsigned parity) const {
         if (thread() == 0) wait_until_stores_have_read<STAGED - 1>();
         sync();
-        if (RESIDUAL || GATE) arrival.wait(parity);
-        if ((ACTIVATION || GATE) && blend.o.activate) stage<true>(sums);
+        if (HAS_ADDEND) arrival.wait(parity);
+        if ((ACTIVATION || SHORTCUT || GATE) && blend.o.activate) stage<true>(sums);
         else stage<false>(sums);
         publish();
         sync();
@@ -178,6 +183,11 @@ struct Epilogue {
         for (int e = 0; e < RUN; ++e)
             values[e] = GAIN ? sums[e] * tables.factors[column + e] : sums[e], shifts[e] = tables.shifts[column + e];
         blend.mix(values, shifts, to, wanted);
+#if SHORTCUT
+        const Pack<RUN> shortcut = load_if<RUN>(wanted && blend.o.activate, blend.o.shortcut + (to - blend.o.out));
+#pragma unroll
+        for (int e = 0; e < RUN; ++e) values[e] += shortcut[e];
+#endif
 #if GATE
         const Pack<RUN> gate = load_if<RUN>(wanted, blend.o.gate + (to - blend.o.out));
 #pragma unroll

@@ -10,15 +10,14 @@ template <int N> struct Index {
     static constexpr int value = N;
 };
 
+template <int COUNT, int... I> struct Counting : Counting<COUNT - 1, COUNT - 1, I...> {};
+template <int... I> struct Counting<0, I...> {
+    template <int FIRST, typename Body> static INLINE void from(Body &body) { (body(Index<FIRST + I>()), ...); }
+};
+
 // An unrolled loop whose index is a constant expression.
 template <int END, int FIRST = 0, typename Body> INLINE void unrolled(Body body) {
-    if constexpr (END - FIRST == 1) {
-        body(Index<FIRST>());
-    } else if constexpr (END > FIRST) {
-        constexpr int MIDDLE = FIRST + (END - FIRST) / 2;
-        unrolled<MIDDLE, FIRST>(body);
-        unrolled<END, MIDDLE>(body);
-    }
+    Counting<END - FIRST>::template from<FIRST>(body);
 }
 
 // The shuffle tells the compiler that a warp agrees, so descriptors stay in uniform registers.
@@ -49,9 +48,7 @@ struct Barrier {
     }
 
     INLINE void wait(unsigned parity) const {
-        asm volatile("{ .reg .pred p; .reg .b32 n; mov.b32 n, 0;\n"
-                     "AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;\n"
-                     "@p bra DONE; add.s32 n, n, 1; setp.lt.s32 p, n, 1000000; @p bra AGAIN; trap; DONE: }"
+        asm volatile("{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN; }"
                      : : "r"(at), "r"(parity) : "memory");
     }
 };

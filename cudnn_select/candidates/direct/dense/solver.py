@@ -11,8 +11,18 @@ from math import prod
 from typing import ClassVar, TypeVar
 
 from ....errors import UnsupportedError, require
-from ....fusion import Blended, Fusion, Gain, Gate, OutputPitch, Pitch, Statistics, Unrounded
-from ....problem import ALIGNMENT, OPERANDS, Problem, Shape, ceil_div, round_up
+from ....fusion import (
+    Blended,
+    Fusion,
+    Gain,
+    Gate,
+    OutputPitch,
+    Pitch,
+    Shortcut,
+    Statistics,
+    Unrounded,
+)
+from ....problem import ALIGNMENT, OPERANDS, Problem, Shape
 from ....program.kernels import is_small
 from ....program.statistics import PART_BYTES, samples_of, with_statistics_after, with_totals
 from ....program.steps import OUT, RESIDUAL, SPREADS_NAN, WORKSPACE, B, Kernel, Program
@@ -22,20 +32,23 @@ from ... import estimate
 from ...builder import Builder
 from ...kind import Chain, Solver, Trait
 from ...rewrites.cells import Cells
+from ...rewrites.split import Split
+from ...rewrites.transpose import Transpose
 from ...rewrites.weights import Weights
-from . import correlation, data, gradient
+from . import correlation, data, shapes
 from .correlation import Correlation, View
 from .data import DataLaunch
 from .gradient import FilterLaunch
 
 Launch = TypeVar("Launch", DataLaunch, FilterLaunch)
 
-_COLUMNS = 16, 32, 48, 64, 96, 128, 192, 256
 _UNDER_LOAD = 0.82  # of the clock; busy tensor cores meet the power limit
 _START = 2.5e-6  # seconds until the first stage has arrived
 _FEWEST_OPERATIONS = 2e8  # below this a launch takes longer than any kernel
 _MOST_PHASES = 8
-_PROPOSED = 3
+_USUAL = 0.9
+_IN_REACH = 1.25  # of cuDNN's likely time
+_ENABLING = Transpose, Split  # the rewrites that bring a problem within its reach
 _NOTES = ("TENSOR_CORE",)
 
 
@@ -106,7 +119,7 @@ class Dense(Solver):
 
     kind, template, example = "dense", "dense{tile}n{columns}d{depth}", "dense16x16n64d32"
     limits: ClassVar = {"columns": range(16, 257, 16), "depth": range(8, 257, 8)}
-    absorbed = Blended, Unrounded, Pitch, OutputPitch, Gain, Gate, Statistics
+    absorbed = Blended, Unrounded, Pitch, OutputPitch, Gain, Shortcut, Gate, Statistics
     traits = Trait.CLOSE
 
     @property
@@ -172,47 +185,42 @@ class Dense(Solver):
 
     @classmethod
     def propose(cls, p: Problem, rewrites: Chain, builder: Builder) -> Iterator[Dense]:
-        if p.flops >= _FEWEST_OPERATIONS and not _refusal(p, builder):
-            yield from ranked(p, builder.hardware)[:_PROPOSED]
+        """Each takes seconds to compile, so those that are well behind cuDNN are left out."""
+        is_needed = all(isinstance(each, _ENABLING) and p.channels_last for each in rewrites)
+        if is_needed and p.flops >= _FEWEST_OPERATIONS and not _refusal(p, builder):
+            most = _IN_REACH * estimate.by_a_library(p, builder)
+            likeliest = ranked(p, builder.hardware)[
+                : 1 if rewrites else 2 if builder.policy.frugal else 3
+            ]
+            yield from (each for each in likeliest if each.estimate(p, builder) < most)
 
 
-def _least_wasteful(count: int, sizes: tuple[int, ...], overhead: int, how_many: int) -> list[int]:
-    return sorted(sizes, key=lambda size: ceil_div(count, size) * (size + overhead))[:how_many]
+def _clocks(p: Problem, hardware: Hardware) -> dict[Dense, float]:
+    """Of the shapes that can run."""
+    found: dict[Dense, float] = {}
+    with contextlib.suppress(UnsupportedError):
+        works = _correlations(p)
+        for each in itertools.starmap(Dense, shapes.worth_weighing(works[0], p)):
+            with contextlib.suppress(UnsupportedError):
+                found[each] = each.clocks(works, p, hardware)
+    return found
 
 
-def _tile(work: Correlation, places: int, rows: int) -> Shape:
-    """The shape that covers the picture with the fewest tiles, and then has the least halo."""
-    _, height, width = work.target.space
-    widths = (32, 64, 16, 8) if work.source.is_planar else (16, 8, 32, 64)
-    shapes = [(across, places * rows // across) for across in widths if across <= places]
-    shapes.insert(len(shapes) if height > 1 else 0, (places * rows, 1))
-    return min(shapes, key=lambda shape: ceil_div(width, shape[0]) * ceil_div(height, shape[1]))
-
-
-def _shapes(work: Correlation, p: Problem) -> Iterator[Dense]:
-    k, c, *_ = work.weights.shape
-    if p.written == "w":
-        widths = _least_wasteful(k, _COLUMNS[:6], 32, 2)
-        depths = _least_wasteful(c, (16, 32, 48, 64, 96, 128, 192), 16, 3)
-        for columns, depth, rows in itertools.product(widths, depths, (7, 8, 14, 16)):
-            yield Dense(_tile(work, gradient.PLACES, rows), columns, depth)
-        return
-    depths = [each // p.itemsize for each in (128, 64, 32)]
-    depths = sorted(depths, key=lambda depth: round_up(c, depth))[:2]
-    for columns in _least_wasteful(k, _COLUMNS, 24, 4 if k > 128 else 3 if k > 64 else 2):
-        most = min(8, 2 * data.MOST_SUMS // columns)
-        heights = {most, max(1, most - 1), ceil_div(most, 2), ceil_div(most, 4)}
-        for rows, depth in itertools.product(heights, depths):
-            yield Dense(_tile(work, data.PLACES, rows), columns, depth)
+@functools.lru_cache(1024)
+def _usual(layer: Problem, hardware: Hardware) -> Dense | None:
+    """The best for a layer at a size that every tile divides, or nearly."""
+    outputs = {1: (2**18,), 2: (768, 768), 3: (4, 384, 384)}[layer.rank]
+    axes = zip(outputs, layer.stride, layer.span, strict=True)
+    size = tuple((count - 1) * stride + span for count, stride, span in axes)
+    found = _clocks(layer.replace(n=8, size=size), hardware)
+    return min(found, key=found.__getitem__, default=None)
 
 
 @functools.lru_cache(1024)
 def ranked(p: Problem, hardware: Hardware) -> list[Dense]:
-    """Those that can run, likeliest first."""
-    found: dict[Dense, float] = {}
-    with contextlib.suppress(UnsupportedError):
-        works = _correlations(p)
-        for each in _shapes(works[0], p):
-            with contextlib.suppress(UnsupportedError):
-                found[each] = each.clocks(works, p, hardware)
+    """Likeliest first. The layer's usual shape has a lead, so that few sizes compile another."""
+    found = _clocks(p, hardware)
+    if found and (usual := _usual(p.sizeless, hardware)):
+        with contextlib.suppress(UnsupportedError):
+            found[usual] = _USUAL * usual.clocks(_correlations(p), p, hardware)
     return sorted(found, key=found.__getitem__)

@@ -53,14 +53,12 @@ def wgmma(dtype: str, columns: int, transposed: bool) -> dict[str, str]:
 
 
 def pipeline(steps: int, batches: Sequence[int], registers: int) -> dict[str, int]:
-    """The first of `batches` with a deep ring that goes round evenly. A fragment has 4 registers."""
-    deep = [(n, ring) for n in batches for ring in ((4, 5, 6) if n > 1 else (6, 5, 4, 7))]
-    fitting = (
-        (batch, ring)
-        for batch, ring in (*deep, (1, 3), (1, 2))
-        if steps % (batch * ring) == 0 and 4 * batch * ring <= registers
-    )
-    return dict(zip(("BATCH", "RING"), next(fitting, (1, 4)), strict=True))
+    """The first of `batches` with a deep ring that goes round evenly. A fragment is 4 words."""
+    for batch in batches:
+        for ring in (4, 5, 6) if batch > 1 else (6, 5, 4, 7, 3):
+            if steps % (batch * ring) == 0 and 4 * batch * ring <= registers:
+                return {"BATCH": batch, "RING": ring}
+    return {"BATCH": batches[0], "RING": 4}  # the pipeline then drains after each round
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import torch
 from torch.fx import Graph, GraphModule
 
 from ....candidates import registry
-from ....fusion import Activation, Bias, Gate, Residual, Scale, Statistics
+from ....fusion import Activation, Bias, Gate, Residual, Scale, Shortcut, Statistics
 from ....lowlevel import version
 from ....problem import crossed
 from ....tuning import algo as algos
@@ -61,6 +61,7 @@ def _row(site: Site, decision: Decision | None) -> Row:
         fusion = task.fusion
         parts = {"scale": scales or Scale in fusion, "bias": Bias in fusion}
         parts |= {"residual": Residual in fusion, fusion.activation.name: Activation in fusion}
+        parts["shortcut"] = Shortcut in fusion
         parts |= {"the activation's gradient": Gate in fusion, "statistics": Statistics in fusion}
         said = ", ".join(name for name, present in parts.items() if present)
         why = f"{verdict.remark} with {said}" if said else verdict.remark

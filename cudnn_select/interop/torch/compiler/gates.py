@@ -47,4 +47,6 @@ def gate_of(gradient: Node, stored: Collection[Node]) -> tuple[Gate, Tail] | Non
     gate = _uncast(choice.all_input_nodes[0].args[0], like.dtype)
     tensors = value(gate), value(covered[-1])
     alike = all(each.dtype == like.dtype and same_shape(each, like) for each in tensors)
-    return (op, Tail(gradient).through(*covered, gate=gate)) if alike and gate in stored else None
+    return (
+        (op, Tail(gradient).through(*covered, operand=gate)) if alike and gate in stored else None
+    )

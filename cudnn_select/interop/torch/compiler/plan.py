@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -16,11 +16,12 @@ from .. import precision
 from ..comparison import Baseline
 from ..runner import runner_for
 from ..task import Task
-from ..verdicts import Case, Margin, Verdict, total
+from ..verdicts import Case, Margin, Verdict, compile_ahead, total
 from .nodes import is_generated, is_last, name_of, sizes, value
 from .sites import Site
 
 _MARGIN = Margin(0.03, 1e-6, tie=0.03)
+_BY_THE_CLOCK = _MARGIN._replace(minds_host=True, cheap_host=0.7)
 _FOR_ANOTHER_ORDER = Margin(0.15, 0)  # Inductor's other kernels may like that order less
 _LAUNCH = 3e-6
 _ANY_ORDER = "mm", "addmm", "bmm", "sym_size"
@@ -54,22 +55,12 @@ class Planner:
     def _judged(
         self, site: Site, last: bool, sliced: bool, share: float, extra: Op | None = None
     ) -> Decision:
-        """With a `share`, it does the site's tail."""
-        assert site.task
-        task = site.task.with_spec(channels_last=last)
-        if share:
-            task = task._replace(fusion=_fusion_of(site, extra))
-        settle = precision.at_any_size if site.is_symbolic else precision.like_pytorch
-        # The evidence is of the bare pass, since that is all that PyTorch's operator runs.
-        task = site.widened(task._replace(tf32=settle(site.task).tf32), sliced)
-        spec = site.task.spec if site.padding else None
-        case = Case(runner_for(task), Baseline(site.channels_last, share, site.copies(task), spec))
-        # A graph for changing sizes follows one for the first size, whose verdicts it can borrow.
-        verdict = case.verdict(not (site.is_symbolic and case.known()))
+        case = _case(site, last, sliced, share, extra)
+        verdict = case.verdict(_is_first(site, case))
         if not verdict.final:
             self.provisional.append(case)
-        reason = _MARGIN._replace(minds_host=not self._replayed).objection([verdict])
-        return Decision(site, task, verdict, bool(share), not reason, reason)
+        reason = (_MARGIN if self._replayed else _BY_THE_CLOCK).objection([verdict])
+        return Decision(site, case.runner.task, verdict, bool(share), not reason, reason)
 
     def _fused_or_bare(self, site: Site, last: bool, sliced: bool) -> Decision:
         """If the tail costs Inductor a whole pass, a bare pass of ours cannot do better."""
@@ -80,7 +71,7 @@ class Planner:
 
     def _extended_or_not(self, site: Site, last: bool, sliced: bool) -> Decision:
         """Where the extra op needs a kernel of its own, Inductor's may do as well."""
-        if not (last and site.extra and site.extra_share):
+        if not (last and site.extra):
             return self._fused_or_bare(site, last, sliced)
         extended = self._judged(site, last, sliced, site.extra_share, site.extra)
         winner = registry.known(extended.verdict.remark)
@@ -104,6 +95,7 @@ class Planner:
             if given
             else _liked_orders(sites)
         )
+        compile_ahead(_first_cases(liked if may_reorder else theirs))
         if may_reorder and liked != theirs:
             decisions = [self._best(site, liked[site]) for site in sites]
             can_run = all(each.verdict.origin != "failed" for each in decisions)
@@ -114,6 +106,34 @@ class Planner:
                 self.orders = {site.kind: last for site, last in liked.items()}
                 return _with_ties(decisions)
         return _with_ties([self._best(site, theirs[site]) for site in sites])
+
+
+def _case(site: Site, last: bool, sliced: bool, share: float, extra: Op | None) -> Case:
+    """With a `share`, it does the site's tail."""
+    assert site.task
+    task = site.task.with_spec(channels_last=last)
+    if share:
+        task = task._replace(fusion=_fusion_of(site, extra))
+    settle = precision.at_any_size if site.is_symbolic else precision.like_pytorch
+    # The evidence is of the bare pass, since that is all that PyTorch's operator runs.
+    task = site.widened(task._replace(tf32=settle(site.task).tf32), sliced)
+    spec = site.task.spec if site.padding else None
+    return Case(runner_for(task), Baseline(site.channels_last, share, site.copies(task), spec))
+
+
+def _is_first(site: Site, case: Case) -> bool:
+    """A graph for changing sizes follows one for the first size, whose verdicts it can borrow."""
+    return not (site.is_symbolic and case.known())
+
+
+def _first_cases(orders: Mapping[Site, bool]) -> Iterator[Case]:
+    """Those that each site starts with, if they have yet to be measured."""
+    for site, last in orders.items():
+        stated = (site.extra_share, site.extra) if last and site.extra else (site.share, None)
+        for sliced in (True, False) if site.within and last else (False,):
+            case = _case(site, last, sliced, *stated)
+            if case.waits(_is_first(site, case)):
+                yield case
 
 
 def _fusion_of(site: Site, extra: Op | None) -> Fusion:

@@ -61,7 +61,7 @@ def _replace(editor: Editor, decision: Decision) -> Node:
     like = {"backward_data": site.x, "backward_filter": site.w}.get(site.pass_)
     with editor.graph.inserting_before(old):
         if tail:
-            inputs[1:] = *_folded(editor, decision), tail.residual, tail.gate
+            inputs[1:] = *_folded(editor, decision), tail.residual, tail.operand
         present = [each for each in inputs if each]
         says_last = is_last(value(old))
         new = ours = editor.emit(operators().site, present, task.text, last, like, says_last)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any
@@ -10,20 +10,16 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from ....candidates.families import Family
-from ....errors import ArgumentError, ArgumentTypeError
-from ....fusion import Fusion, Gain, Op, OutputPitch, Pitch
+from ....fusion import Fusion, Op, Pitch
 from ....problem import Padding
 from .. import private
 from ..calls import per_axis
-from ..runner import runner_for
 from ..task import DTYPES, Settings, Spec, Task, dtype_name
 from . import inductor
-from .gates import gate_of
+from .epilogues import attach
 from .nodes import aten, fuses, is_last, is_symbolic, sizes, value
 from .rules import borders, concatenation
-from .statistics import moments_of
-from .tails import Tail, is_stored, share_of, tail_of
+from .tails import Tail
 
 GRADIENTS = "backward_data", "backward_filter"
 
@@ -97,17 +93,6 @@ class Site:
         return c * task.spec.groups * prod(task.spec.stride) / k if is_copied else 0
 
 
-def is_absorbed(task: Task, op: Op) -> bool:
-    """Whether a kernel that does this op itself would compete, in channels last."""
-    stated = task.with_spec(channels_last=True)._replace(fusion=Fusion((op,)))
-    try:
-        selector = runner_for(stated).selector()
-    except (ArgumentError, ArgumentTypeError):  # the planner says why
-        return False
-    own = Family.of((), selector.problem, selector.builder).own
-    return any(each.solver.absorbs(op) for each in own)
-
-
 def _stated(site: Site, layout_opt: bool, settings: Settings) -> Task | str:
     x, w, result = map(value, (site.x, site.w, site.result))
     if (
@@ -171,66 +156,11 @@ def sites_of(graph: Graph, layout_opt: bool, settings: Settings) -> list[Site]:
         stated = _stated(site, layout_opt, settings)
         site.task, site.reason = (None, stated) if isinstance(stated, str) else (stated, "")
     forward = [site for site in sites if site.task and site.pass_ == "forward"]
-    if forward and can_move(graph, forward):
+    if movable := bool(forward) and can_move(graph, forward):
         for site in forward:
             borders.widen(site)
         concatenation.widen(graph, forward)
-    _attach_tails(graph, [site for site in sites if site.task and site.pass_ != GRADIENTS[1]])
+    attach(
+        graph, [site for site in sites if site.task and site.pass_ != "backward_filter"], movable
+    )
     return sites
-
-
-def _extend(site: Site, tail: Tail, joins: Collection[Node]) -> None:
-    """Inductor spends a pass on a copy into a concatenation, and as much on a norm's statistics."""
-    assert site.task
-    op: Op | None = None
-    if site.task.dtype.endswith("16") and (moments := moments_of(tail.end)):
-        around, op = moments
-    elif tail.residual is None and (whole := concatenation.holding(tail.end, joins)):
-        around, op = whole, OutputPitch(value(whole).shape[1])
-    if op and is_absorbed(site.task, op):
-        site.around, site.extra, site.extra_share = around, op, 1
-
-
-def _attach_tails(graph: Graph, sites: list[Site]) -> None:
-    if not sites:
-        return
-    place = {node: i for i, node in enumerate(graph.nodes)}
-    writes = [place[node] for node in graph.nodes if inductor.mutates(node)]
-    stored = {node for node in graph.nodes if is_stored(node)}
-    claimed = {site.x for site in sites if site.source}
-    joins = concatenation.shareable(graph) if can_move(graph, sites) else []
-
-    def crosses(site: Site, tail: Tail) -> bool:
-        return any(place[site.node] < each < place[tail.end] for each in writes)
-
-    def longest(site: Site) -> Tail:
-        assert site.task
-        spec = site.task.spec
-        # A scale may take float16 weights out of their range, so there the sums get it.
-        if site.task.dtype == "float16":
-            scalable = site.channels_last and is_absorbed(site.task, Gain())
-        else:
-            scalable = not spec.transposed or spec.groups == 1
-        tail = tail_of(site.end, scalable, stored, claimed, place)
-        return Tail(site.end) if crosses(site, tail) else tail
-
-    forward = [site for site in sites if site.pass_ == "forward"]
-    # One branch's tail ends in memory, to be the residual of the other's.
-    stored |= {longest(site).end for site in forward}
-    for site in forward:
-        site.tail = longest(site)
-        claimed.update(site.tail.covered)
-        _extend(site, site.tail, joins)
-    # A tail that Inductor would absorb is left to it, and so absorbs the tails that feed it.
-    for site in sorted(forward, key=lambda s: -place[s.tail.end if s.tail else s.node]):
-        assert site.tail
-        if site.tail.covered or site.bias or site.crops:
-            site.share = share_of(site.tail.end, claimed, place)
-        if not (site.share or site.extra):
-            claimed.difference_update(site.tail.covered)
-            site.tail = None
-    for site in (each for each in sites if each.pass_ != "forward"):
-        found = gate_of(site.result, stored)
-        if site.task and found and not crosses(site, found[1]) and is_absorbed(site.task, found[0]):
-            site.extra, site.tail = found
-            site.extra_share = share_of(site.tail.end, claimed, place)

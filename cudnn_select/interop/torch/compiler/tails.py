@@ -28,7 +28,7 @@ class Tail:
     """``activation(alpha * steps(convolution) + residual)``, which `end` is the value of.
 
     Each step is "add", "sub", "mul" or "div", by a tensor with one value for each channel.
-    That of a gradient is only a `Gate`, which the tensor `gate` opens.
+    A `Shortcut` or a `Gate` may follow, which reads the tensor `operand`.
     """
 
     end: Node
@@ -37,7 +37,7 @@ class Tail:
     alpha: float = 1.0
     residual: Node | None = None
     activation: ActivationArgument = None
-    gate: Node | None = None
+    operand: Node | None = None
 
     @property
     def scales(self) -> bool:
@@ -146,6 +146,8 @@ def _extended(tail: Tail, result: Any, scalable: bool, stored: Collection[Node])
         return None
     other = node.args[node.args[0] is tail.end]
     if isinstance(other, int | float):
+        if other == 1 and name in ("mul", "div"):  # as at the end of each block of diffusers'
+            return tail.through(node)
         alpha = tail.alpha * other
         fits = name == "mul" and tail.residual is None and 1e-30 < abs(alpha) < 1e30
         return tail.through(node, alpha=alpha) if fits else None
@@ -180,6 +182,21 @@ def tail_of(
             return activated
         tail = _extended(tail, result, scalable, stored)
     return longest
+
+
+def with_shortcut(tail: Tail, stored: Collection[Node]) -> Tail | None:
+    """If all that follows its activation is the addition of a tensor that is `stored` anyway."""
+    users = list(tail.end.users)
+    if not tail.activation or tail.residual or list(map(name_of, users)) != ["add"]:
+        return None
+    (node,), result = users, value(tail.end)
+    others = [each for each in node.all_input_nodes if each is not tail.end and each in stored]
+    tensors = [value(each) for each in (node, *others)]
+    alike = all(
+        isinstance(each, torch.Tensor) and each.dtype == result.dtype and same_shape(each, result)
+        for each in tensors
+    )
+    return tail.through(node, operand=others[0]) if others and alike and not node.kwargs else None
 
 
 def is_stored(node: Node) -> bool:
