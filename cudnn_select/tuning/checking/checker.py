@@ -78,6 +78,8 @@ class Checker:
         if extra:
             cause = "ignore beta" if Accumulate in p.fusion else "wild"
             return Flaw(f"{extra:.0f} of its outputs are unwritten or {cause}")
+        if not all(trial.moments.are_right for trial in trials if trial.moments):
+            return Flaw("its statistics are not those of its result")
         errors = {trial.data: self._error(trial) for trial in trials}
         error = max(errors.pop("random"), errors.pop("negated", 0))
         wrong = error > _PLAINLY_WRONG
@@ -87,8 +89,6 @@ class Checker:
         for what, error in named.items():
             if error >= self._allowed:
                 return Flaw(f"its {what} are {error:.1e} from float64", wrong, min(error, 1))
-        if not all(trial.moments.are_right for trial in trials if trial.moments):
-            return Flaw("its statistics are not those of its result")
         if overflowing and not np.isfinite(overflowing.actual).all():
             return Flaw("it rounds its sums before alpha scales them", False, 1, repairable=True)
         return None
