@@ -175,6 +175,8 @@ def test_those_cover_each_switch_both_ways():
     switches = "RESIDENT", "TRANSPOSED", "PLANAR", "FLIP", "STAGED"
     wanted = {*itertools.product(switches, (0, 1)), ("STAGED", 2), ("RESIDUAL", 1), ("SLABS", 3)}
     assert wanted <= seen
+    kinds = {(p.pass_, p.dtype) for p, *_ in map(wild_case, COMPILED)}
+    assert kinds == set(itertools.product(PASSES, ("float16", "bfloat16", "float32")))
 
 
 @pytest.mark.parametrize("name", FUSIONS)
@@ -233,6 +235,7 @@ def test_other_gpus_go_without_it(capability):
         ("dense16x16n64d32", {"channels_last": False}, "channels last"),
         ("dense16x16n64d32", {"dtype": "float32"}, "TF32"),
         ("dense16x16n64d32", {"pass_": "backward_data", "kernel": 1, "stride": 2}, "a tap for"),
+        ("dense16x16n64d24", {"pass_": "backward_filter"}, "channels in 16s"),
         ("dense16x16n256d32", {}, "registers"),
         ("dense16x15n64d32", {}, "fill its tile"),
         ("dense16x16n64d24", {}, "bytes of channels"),

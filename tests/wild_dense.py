@@ -50,7 +50,7 @@ def wild_case(seed):
     pick, builder = random.Random(seed).choice, offline_builder(allow_tf32=True)
     builder.hardware = replace(builder.hardware, processors=pick((3, 16, 32, 132)))
     pass_ = PASSES[seed % 3]
-    dtype = pick(("float16", "bfloat16", "float16" if pass_ == "backward_filter" else "float32"))
+    dtype = pick(("float16", "bfloat16", "float32"))
     while True:
         p = _problem(pick, pass_, dtype)
         for _ in range(20):

@@ -3,6 +3,8 @@
 //
 // A product's rows are channels of x. Each warp has 16 of them at one column of taps, or UNITS such
 // sets. As in data.cu, a line of the window is loaded once for all the rows of dy that meet it.
+//
+// In TF32 both tensors are PLANAR, since wgmma then takes dy only with its pixels side by side.
 
 #include "window.cuh"
 
@@ -41,6 +43,44 @@ struct Unit {
     }
 };
 
+// A warp's 16 channels of x by the pixels of one product, and those pixels of dy.
+#if PLANAR
+constexpr int SLICES = 2, PLANE = PIECE_PIXELS * sizeof(T), ROW_BYTES = COLUMNS * 64;
+
+INLINE unsigned lane_offset(int lane, int pixel, int channel) {
+    return (channel + lane / 4) * PLANE + (pixel + in_window(lane % 4)) * sizeof(T);
+}
+
+INLINE void load_fragment(unsigned (&to)[4], unsigned at, int pixel, int slice) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+        to[i] = load_word(at + i % 2 * 8 * PLANE + (pixel + (8 * slice + i / 2 * 4) * PIXEL_STEP) * sizeof(T));
+}
+
+INLINE void load_dy(const TensorMap &map, unsigned to, Barrier barrier, Corner at, int first) {
+#pragma unroll
+    for (int i = 0; i < TILE_X / 16; ++i) map.load(to + i * ROW_BYTES, barrier, at.x + 16 * i, first, at.y, at.z, at.n);
+}
+
+typedef Matrix<64, 8 * 64> Dy;
+#else
+constexpr int SLICES = 1, ROW_BYTES = WIDTH * SLAB_ROW;
+
+INLINE unsigned lane_offset(int lane, int pixel, int channel) {
+    return (pixel + in_window(lane % 8 + lane / 16 * 8)) * PIXEL_BYTES + (channel + lane / 8 % 2 * 8) * sizeof(T);
+}
+
+INLINE void load_fragment(unsigned (&to)[4], unsigned at, int pixel, int) {
+    load_matrices<true>(to, swizzled<PIXEL_BYTES>(at + pixel * PIXEL_BYTES));
+}
+
+INLINE void load_dy(const TensorMap &map, unsigned to, Barrier barrier, Corner at, int first) {
+    load_tile(map, to, barrier, at, first);
+}
+
+typedef Matrix<SLAB_ROW, (WIDTH == 8 ? ROWS * 8 : 8) * SLAB_ROW, SLAB_BYTES> Dy;
+#endif
+
 INLINE void fetch(const Layer &s, Share share, Stages ring) {
     for (int tile = share.part; tile < s.tiles; tile += s.parts, ring.advance()) {
         const Corner corner = s.tiling.corner(tile), window = s.tiling.window(corner, share.band);
@@ -48,18 +88,17 @@ INLINE void fetch(const Layer &s, Share share, Stages ring) {
 #pragma unroll
         for (int slab = 0; slab < SLABS; ++slab)
             load_window(s.x, ring.stage() + slab * WINDOW_ROOM, ring.full(), window, share.c + slab * DEPTH);
-        load_tile(s.dy, ring.stage() + TILE_AT, ring.full(), corner, share.k);
+        load_dy(s.dy, ring.stage() + TILE_AT, ring.full(), corner, share.k);
     }
 }
 
 INLINE void multiply(Sums (&sums)[UNITS][TAPS_Y], const Layer &s, Share share, Stages ring, int warp, int lane) {
-    typedef Pipeline<LINES * UNITS> Steps;
+    typedef Pipeline<LINES * SLICES * UNITS> Steps;
     unsigned own[UNITS];
 #pragma unroll
     for (int i = 0; i < UNITS; ++i) {
         const Unit unit(warp, i);
-        const int pixel = in_window(lane % 8 + lane / 16 * 8) + unit.tap * DILATION_X;
-        own[i] = unit.channel / DEPTH * WINDOW_ROOM + pixel * PIXEL_BYTES + (unit.channel % DEPTH + lane / 8 % 2 * 8) * sizeof(T);
+        own[i] = unit.channel / DEPTH * WINDOW_ROOM + lane_offset(lane, unit.tap * DILATION_X, unit.channel % DEPTH);
     }
     Steps steps;
     Barrier spent = {};  // of the stage that products may still be reading
@@ -67,17 +106,17 @@ INLINE void multiply(Sums (&sums)[UNITS][TAPS_Y], const Layer &s, Share share, S
     for (int tile = share.part; tile < s.tiles; tile += s.parts) {
         ring.await();
         const unsigned stage = ring.stage();
-        const Matrix<SLAB_ROW, (WIDTH == 8 ? ROWS * 8 : 8) * SLAB_ROW, SLAB_BYTES> dy(stage + TILE_AT);
+        const Dy dy(stage + TILE_AT);
         steps.run(
             [&](auto step, auto &fragment) {
-                constexpr int LINE = nth_line(step.value / UNITS) * LINE_PITCH * PIXEL_BYTES;
-                load_matrices<true>(fragment, swizzled<PIXEL_BYTES>(stage + own[step.value % UNITS] + LINE));
+                constexpr int LINE = nth_line(step.value / UNITS / SLICES);
+                load_fragment(fragment, stage + own[step.value % UNITS], LINE * LINE_PITCH, step.value / UNITS % SLICES);
             },
             [](auto) {},
             [&](auto step, auto &fragment) {
-                constexpr int UNIT = step.value % UNITS;
-                for_readers<step.value / UNITS>([&](int row, int tap) {
-                    sums[UNIT][tap].add(fragment, dy.from(row * WIDTH * SLAB_ROW));
+                constexpr int UNIT = step.value % UNITS, SLICE = step.value / UNITS % SLICES;
+                for_readers<step.value / UNITS / SLICES>([&](int row, int tap) {
+                    sums[UNIT][tap].add(fragment, dy.from(row * ROW_BYTES + SLICE * 32));
                 });
             },
             [&](auto step) {

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import prod
 
+from ....dtypes import DTYPES
 from ....errors import require
 from ....problem import Shape, ceil_div, round_up
 from ....program.kernels import KernelCall, Source, Wide, divisor
@@ -38,7 +39,9 @@ class FilterLaunch:
         taps_y: int,
         hardware: Hardware,
     ) -> FilterLaunch:
-        slab = min(64, depth & -depth)
+        require(depth % 16 == 0, "its filter gradient takes channels in 16s")
+        require(not work.source.is_planar or tile[0] >= PLACES, "its tile is too narrow for TF32")
+        slab = min(128 // DTYPES[work.dtype].itemsize, depth & -depth)
         launch = cls(Window(work, tile, PLACES, columns, slab, taps_y), depth // slab, hardware)
         require(launch.window.rows <= _MOST_ROWS, "its tile is too large")
         require(launch.sharing[0] > 0, "its sums do not fit in registers")
@@ -55,6 +58,11 @@ class FilterLaunch:
         each = window.taps_y * window.columns // 2
         fitting = (way for way in ways if way[1] * each <= _MOST_SUMS[way[0]])
         return min(fitting, key=prod, default=(0, 0))
+
+    @property
+    def _slices(self) -> int:
+        """One product sums 32 bytes."""
+        return PLACES * self.window.itemsize // 32
 
     @property
     def _stage_room(self) -> int:
@@ -79,7 +87,9 @@ class FilterLaunch:
         """A rough count, for the busiest multiprocessor. Partial sums are written and read."""
         window, waves = self.window, ceil_div(prod(self._shares), self.hardware.processors)
         fetched = self.slabs * window.size + window.tile_bytes
-        each = max(window.clocks(prod(self.sharing), fetched), fetched / L2_RATE) + 30
+        each = (
+            max(window.clocks(prod(self.sharing) * self._slices, fetched), fetched / L2_RATE) + 30
+        )
         sums = 4 * prod(self.sharing) * 64 * window.taps_y * window.columns
         return waves * (ceil_div(prod(window.counts), self.parts) * each + 3 * sums / L2_RATE)
 
@@ -96,7 +106,7 @@ class FilterLaunch:
             SLABS=self.slabs,
             UNITS=units,
             **window.macros,
-            **pipeline(window.lines * units, [1], 28),
+            **pipeline(window.lines * self._slices * units, [1], 28),
             **wgmma(work.dtype, window.columns, True),
         )
         k, c, *_ = work.weights.shape

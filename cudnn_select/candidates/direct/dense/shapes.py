@@ -20,7 +20,7 @@ def _least_wasteful(count: int, sizes: tuple[int, ...], overhead: int, how_many:
 def _tile(work: Correlation, places: int, rows: int) -> Shape:
     """The shape that covers the picture with the fewest tiles, and then has the least halo."""
     _, height, width = work.target.space
-    widths = (32, 64, 16, 8) if work.source.is_planar else (16, 8, 32, 64)
+    widths = (32, 64, 16) if work.source.is_planar else (16, 8, 32, 64)
     shapes = [(across, places * rows // across) for across in widths if across <= places]
     shapes.insert(len(shapes) if height > 1 else 0, (places * rows, 1))
     return min(shapes, key=lambda shape: ceil_div(width, shape[0]) * ceil_div(height, shape[1]))
@@ -32,7 +32,8 @@ def worth_weighing(work: Correlation, p: Problem) -> Iterator[tuple[Shape, int, 
     if p.written == "w":
         widths = _least_wasteful(k, _COLUMNS[:6], 32, 2)
         depths = _least_wasteful(c, (16, 32, 48, 64, 96, 128, 192), 16, 3)
-        for columns, depth, rows in itertools.product(widths, depths, (7, 8, 14, 16)):
+        heights = {7, 8, 14, 16} if p.number.narrow else {4, 5, 7, 8, 11}
+        for columns, depth, rows in itertools.product(widths, depths, heights):
             yield _tile(work, gradient.PLACES, rows), columns, depth
         return
     depths = [each // p.itemsize for each in (128, 64, 32)]

@@ -12,8 +12,8 @@ from typing import ClassVar, TypeVar
 
 from ....errors import UnsupportedError, require
 from ....fusion import (
+    PLAIN,
     Blended,
-    Fusion,
     Gain,
     Gate,
     OutputPitch,
@@ -25,7 +25,7 @@ from ....fusion import (
 from ....problem import ALIGNMENT, OPERANDS, Problem, Shape
 from ....program.kernels import is_small
 from ....program.statistics import PART_BYTES, samples_of, with_statistics_after, with_totals
-from ....program.steps import OUT, RESIDUAL, SPREADS_NAN, WORKSPACE, B, Kernel, Program
+from ....program.steps import OUT, RESIDUAL, SPREADS_NAN, WORKSPACE, A, B, Kernel, Program
 from ....program.sums import summed
 from ....runtime.hardware import Hardware
 from ... import estimate
@@ -70,26 +70,28 @@ def _refusal(p: Problem, builder: Builder) -> str:
         return "a slice needs channels last"
     if p.number.narrow:
         return "" if p.channels_last else "it needs 16-bit tensors with channels last"
-    if p.dtype != "float32" or not builder.policy.allow_tf32 or p.written == "w":
-        return "it needs 16-bit tensors, or TF32 in forward or backward-data"
-    if not p.channels_last and correlation.flattened(p).shape(OPERANDS[p.pass_][0])[-1] % 4:
+    if p.dtype != "float32" or not builder.policy.allow_tf32:
+        return "it needs 16-bit tensors, or TF32"
+    if p.channels_last:
+        return "its filter gradient in TF32 needs channels first" if p.written == "w" else ""
+    read = (role for role in OPERANDS[p.pass_][:2] if role != "w")
+    if any(correlation.flattened(p).shape(role)[-1] % 4 for role in read):
         return f"with channels first, the rows that it reads must be multiples of {ALIGNMENT} bytes"
     return ""
 
 
 def _restated(p: Problem) -> Problem | None:
-    """Whose weights it reads, if not the caller's. TF32 needs the summed channels to lie last."""
-    if p.number.narrow or (p.written == "y" and (p.channels_last or max(p.kernel) == 1)):
+    """Whose weights it takes, if not the caller's. TF32 needs their summed channels to lie last."""
+    if p.number.narrow or (p.written != "x" and (p.channels_last or max(p.kernel) == 1)):
         return None
     c, k = (p.k, p.c) if p.written == "x" else (p.c, p.k)
-    return p.replace(c=c, k=k, channels_last=True, fusion=Fusion())
+    return p.replace(c=c, k=k, channels_last=True, fusion=PLAIN)
 
 
-def _restating(p: Problem, inner: Problem) -> Kernel:
+def _weights(p: Problem, inner: Problem) -> Weights:
     cells = Cells.pixels(inner, "y"), Cells.pixels(inner, "x")
     same_taps = (1,) * p.rank, (0,) * p.rank
-    copy = Weights(p, inner, *cells, *same_taps, mirrored=False, swapped=p.written == "x")
-    return Kernel(copy.inward(), a=B, out=WORKSPACE)
+    return Weights(p, inner, *cells, *same_taps, mirrored=False, swapped=p.written == "x")
 
 
 def _correlations(p: Problem) -> list[Correlation]:
@@ -155,7 +157,7 @@ class Dense(Solver):
             return with_statistics_after(lambda rest: self.lower(rest, builder), p)
         launches = [self._data(work, p, builder.hardware) for work in _correlations(p)]
         inner, samples = _restated(p), samples_of(correlation.flattened(p))
-        steps = [_restating(p, inner)] if inner else []
+        steps = [Kernel(_weights(p, inner).inward(), a=B, out=WORKSPACE)] if inner else []
         # Each launch has a part of the statistics for each of a sample's tiles.
         parts, done = sum(prod(each.window.counts) for each in launches) // samples, 0
         for launch in launches:
@@ -181,12 +183,19 @@ class Dense(Solver):
         # Beyond the edge of dy a tile has zeros, and those meet pixels of x.
         notes = (*_NOTES, SPREADS_NAN) if launch.window.overhangs else _NOTES
         first = Kernel(launch.call(), out=WORKSPACE)
-        return summed(first, p.dtype_of("w"), p.elements("w"), launch.parts, p.fusion, notes)
+        if not (inner := _restated(p)):
+            return summed(first, p.dtype_of("w"), p.elements("w"), launch.parts, p.fusion, notes)
+        # The parts have channels last, so that each warp writes whole sectors.
+        sums = summed(first, p.dtype, p.elements("w"), launch.parts, PLAIN, notes)
+        total = WORKSPACE.plus(sums.workspace)
+        last = Kernel(_weights(p, inner).outward(), a=total, fusion=p.fusion)
+        return Program((*sums.placed(A, B, total), last), total.offset + p.nbytes("w"), notes)
 
     @classmethod
     def propose(cls, p: Problem, rewrites: Chain, builder: Builder) -> Iterator[Dense]:
         """Each takes seconds to compile, so those that are well behind cuDNN are left out."""
-        is_needed = all(isinstance(each, _ENABLING) and p.channels_last for each in rewrites)
+        has_its_order = p.channels_last or p.written == "w"
+        is_needed = all(isinstance(each, _ENABLING) and has_its_order for each in rewrites)
         if is_needed and p.flops >= _FEWEST_OPERATIONS and not _refusal(p, builder):
             most = _IN_REACH * estimate.by_a_library(p, builder)
             likeliest = ranked(p, builder.hardware)[

@@ -22,7 +22,7 @@ SHARED_RATE, L2_RATE = 128, 36
 
 _LONGEST_BOX, _LONGEST_STEP = 256, 8
 _SHORTEST_PRODUCT, _FRAGMENT = 19.5, 3  # clocks
-_CHANNELS_LAST, _PLANES = (1, 4, 3, 2, 0), (4, 3, 2, 1, 0)
+_CHANNELS_LAST, _PLANES, _ROWS = (1, 4, 3, 2, 0), (4, 3, 2, 1, 0), (4, 1, 3, 2, 0)
 _TYPES = {"float16": "k16.f32.f16.f16", "bfloat16": "k16.f32.bf16.bf16"}
 
 
@@ -147,9 +147,10 @@ class Window:
             return round_up(ceil_div(across, self.pieces), 8), 1
         if not self.is_planar:
             return across, down
-        # A warp reads eight pixels of four planes, which then lie in different banks.
+        # A warp reads a few pixels of each of several planes, which then lie in different banks.
+        run = 4 if self.places < 64 else 8
         boxes = [(round_up(across, 4) + 4 * i, down + j) for i in range(4) for j in range(2)]
-        fitting = (box for box in boxes if prod(box) % 16 == 8 and box[0] <= _LONGEST_BOX)
+        fitting = (box for box in boxes if prod(box) % (2 * run) == run and box[0] <= _LONGEST_BOX)
         return min(fitting, key=prod, default=boxes[0])
 
     @property
@@ -209,6 +210,9 @@ class Window:
         return tensor_map(buffer, dtype, source, _CHANNELS_LAST, box, (1, skip_x, skip_y, 1, 1))
 
     def tile_map(self, buffer: str) -> TensorMap:
+        if self.is_planar:
+            box = self.places, self.columns, self.tile[1], 1, 1
+            return tensor_map(buffer, self.work.dtype, self.work.target, _ROWS, box)
         box = self.slab, self.tile[0] // self.tile_pieces, self.tile[1], 1, 1
         return tensor_map(buffer, self.work.dtype, self.work.target, _CHANNELS_LAST, box)
 
