@@ -75,6 +75,26 @@ def test_statistics_hold_under_an_offset_at_any_batch(rig):
     assert len(having(rig, Statistics)) == 6
 
 
+@pytest.mark.inductor
+@pytest.mark.parametrize("axes", [(2, 3), (0, -1, -2)])
+@pytest.mark.parametrize("keepdim", [False, True])
+def test_statistics_that_are_returned_keep_their_shape_and_their_nan(rig, axes, keepdim):
+    def moments(x, layer):
+        y = layer(x)
+        return y, *torch.var_mean(y.float(), axes, correction=0, keepdim=keepdim)
+
+    x = last(3, 8, 5, 6).half()
+    plain = Module(moments, conv()).half()
+    plain.layers[0].bias.data[2] = torch.nan
+    model = compiled(plain)
+    for enabled in (True, False):
+        with torch.no_grad(), torch.backends.cudnn.flags(enabled=enabled):
+            y, *actual = model(x)
+        due = torch.var_mean(y.float(), axes, correction=0, keepdim=keepdim)
+        torch.testing.assert_close(actual, due, equal_nan=True, atol=1e-3, rtol=1e-3)
+    assert having(rig, Statistics) == [Statistics(0 in axes)]
+
+
 @pytest.mark.parametrize(
     "function",
     [
@@ -227,6 +247,24 @@ def test_two_branches_meet_with_no_kernel_of_inductors(rig):
         assert_all_near(actual, step(plain, x))
     assert having(rig, OutputPitch) == [OutputPitch(24)] * 2
     assert "_fused_" not in code
+
+
+@pytest.mark.inductor
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y, both: both(torch.cat([y, x, y], 1)),
+        lambda x, y, both: both(torch.cat([y, x, x], 1)) * both(torch.cat([x, x, y], 1)).sin(),
+        lambda x, y, both: both(torch.cat([x, inner := torch.cat([x, y], 1)], 1)) + inner.sum(),
+    ],
+    ids=["twice", "in two", "nested"],
+)
+def test_a_part_that_is_joined_again_is_copied_from_its_first_place(rig, function):
+    plain = Module(lambda x, first, both: function(x, first(x).relu(), both), conv(), conv(24))
+    x = last(2, 8, 5, 6)
+    with torch.no_grad():
+        assert_all_near(step(compiled(plain), x), step(plain, x))
+    assert OutputPitch(24) in having(rig, OutputPitch)
 
 
 @pytest.mark.parametrize(

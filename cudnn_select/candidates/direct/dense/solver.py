@@ -46,7 +46,7 @@ _UNDER_LOAD = 0.82  # of the clock; busy tensor cores meet the power limit
 _START = 2.5e-6  # seconds until the first stage has arrived
 _FEWEST_OPERATIONS = 2e8  # below this a launch takes longer than any kernel
 _MOST_PHASES = 8
-_USUAL = 0.9
+_USUAL = 0.9  # of its clocks, as a layer's usual shape is ranked
 _IN_REACH = 1.25  # of cuDNN's likely time
 _ENABLING = Transpose, Split  # the rewrites that bring a problem within its reach
 _NOTES = ("TENSOR_CORE",)
@@ -198,9 +198,8 @@ class Dense(Solver):
         is_needed = all(isinstance(each, _ENABLING) and has_its_order for each in rewrites)
         if is_needed and p.flops >= _FEWEST_OPERATIONS and not _refusal(p, builder):
             most = _IN_REACH * estimate.by_a_library(p, builder)
-            likeliest = ranked(p, builder.hardware)[
-                : 1 if rewrites else 2 if builder.policy.frugal else 3
-            ]
+            count = 1 if rewrites else 2 if builder.policy.frugal else 3
+            likeliest = ranked(p, builder.hardware)[:count]
             yield from (each for each in likeliest if each.estimate(p, builder) < most)
 
 

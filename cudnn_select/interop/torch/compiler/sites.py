@@ -160,7 +160,6 @@ def sites_of(graph: Graph, layout_opt: bool, settings: Settings) -> list[Site]:
         for site in forward:
             borders.widen(site)
         concatenation.widen(graph, forward)
-    attach(
-        graph, [site for site in sites if site.task and site.pass_ != "backward_filter"], movable
-    )
+    with_tails = [site for site in sites if site.task and site.pass_ != "backward_filter"]
+    attach(graph, with_tails, movable)
     return sites
