@@ -52,6 +52,7 @@ class Side:
         self.optimiser = torch.optim.SGD(model.parameters(), lr=1e-6 / LOSS_SCALE)
         self.results: list[torch.Tensor] = []
         self.figures: Figures = {}
+        self.own_bytes = sum(each.nbytes for each in (x, *model.parameters()))
 
     def step(self, keep: bool = False) -> None:
         trains = self.job.trains
@@ -77,13 +78,18 @@ class Side:
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         self.figures["first"] = seconds(lambda: self.step(keep=True))
-        own = sum(each.nbytes for each in (self.x, *self.model.parameters()))
-        self.figures["peak"] = torch.cuda.max_memory_allocated() - before + own
+        self.figures["peak"] = torch.cuda.max_memory_allocated() - before + self.own_bytes
         self.kept = [
             torch.cat([t.flatten().float() for t in part]).cpu()
             for part in (self.results[:1], self.results[1:])
             if part
         ]
+
+    def later_step(self) -> None:
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated() - self.own_bytes
+        self.step()
+        self.figures["later peak"] = torch.cuda.max_memory_allocated() - before
 
     def graph(self) -> Callable[[], None]:
         graph = torch.cuda.CUDAGraph()
@@ -131,6 +137,7 @@ def start(sides: dict[str, Side]) -> None:
 def measure(sides: dict[str, Side]) -> dict[str, Figures]:
     for name, side in sides.items():
         seconds(side.step, WARM_UP if name == "accelerate" else 12)
+        side.later_step()
     wall = race({name: side.step for name, side in sides.items()}, "wall")
     graphs = race({name: side.graph() for name, side in sides.items()}, "graph")
     return {name: side.figures | wall[name] | graphs[name] for name, side in sides.items()}
@@ -146,7 +153,8 @@ def table(results: dict[str, dict[str, Figures]]) -> str:
             "graph, ms",
             "gain",
             "first, s",
-            "peak, MiB",
+            "its peak, MiB",
+            "later",
             "output",
             "gradients",
         )
@@ -162,10 +170,9 @@ def table(results: dict[str, dict[str, Figures]]) -> str:
                 )
             ]
             errors = (f"{f[what]:.1e}" if what in f else "" for what in ("output", "gradients"))
-            rows.append(
-                (job, name, *cells, f"{f['first']:.2f}", f"{f['peak'] / 2**20:.0f}", *errors)
-            )
-    lines = [aligned(rows, "<<>>>>>>>>")]
+            peaks = (f"{f[what] / 2**20:.0f}" for what in ("peak", "later peak"))
+            rows.append((job, name, *cells, f"{f['first']:.2f}", *peaks, *errors))
+    lines = [aligned(rows, "<<>>>>>>>>>")]
     for jobs, (ours, theirs) in itertools.product((MAIN, OTHERS), PEERS.items()):
         if all(ours in results.get(job, ()) and theirs in results[job] for job in jobs):
             for way in ("wall", "graph"):

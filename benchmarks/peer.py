@@ -49,7 +49,7 @@ def add_relu_call(exercise: Exercise) -> Callable[[], Any]:
     return lambda: torch.cudnn_convolution_add_relu(x, w, z, 1, bias, *geometry)
 
 
-def torch_call(exercise: Exercise) -> Callable[[], Any]:
+def torch_call(exercise: Exercise, dtype: Any = None) -> Callable[[], Any]:
     """The function that a user calls for the forward pass, and the one that autograd calls."""
     p, layer = exercise.problem, exercise.layer
     if (
@@ -61,13 +61,14 @@ def torch_call(exercise: Exercise) -> Callable[[], Any]:
         or layer.mixed
     ):
         raise UnsupportedError("PyTorch has no single call for it")
-    a, b, out = (as_tensor(exercise, array) for array in (exercise.a, exercise.b, exercise.out))
+    arrays = exercise.a, exercise.b, exercise.out
+    a, b, out = (as_tensor(exercise, array).to(dtype=dtype) for array in arrays)
     flat = p.rank == 1
     stride, dilation = (1,) * flat + p.stride, (1,) * flat + p.dilation
     padding, groups = (0,) * flat + tuple(before for before, _ in p.padding), p.groups
     if p.pass_ == "forward":
         function = torch.nn.functional.conv3d if p.rank == 3 else torch.nn.functional.conv2d
-        bias = None if exercise.bias is None else from_dlpack(exercise.bias)
+        bias = None if exercise.bias is None else from_dlpack(exercise.bias).to(dtype=dtype)
         if not (Residual in p.fusion or Activation in p.fusion):
             return lambda: function(a, b, bias, stride, padding, dilation, groups)
         finish = _epilogue(exercise)
@@ -89,6 +90,14 @@ def torch_call(exercise: Exercise) -> Callable[[], Any]:
 
 def difference(ours: Any, theirs: Any) -> float:
     return float((ours.double() - theirs.double()).norm() / theirs.double().norm())
+
+
+def error_over_pytorchs(exercise: Exercise, ours: Any) -> float:
+    """Each against PyTorch's result in the next wider dtype."""
+    wider = torch.float32 if exercise.problem.number.narrow else torch.float64
+    with torch.backends.cudnn.flags(enabled=True, benchmark=False):  # type: ignore[no-untyped-call]
+        exact = torch_call(exercise, wider)()
+    return difference(as_tensor(exercise, ours), exact) / difference(torch_call(exercise)(), exact)
 
 
 def _seconds(call: Callable[[], object]) -> float:

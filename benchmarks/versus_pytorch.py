@@ -83,6 +83,8 @@ def measure(
     row["error"] = sets[0].error(result)
     row["difference"] = peer.difference(peer.as_tensor(sets[0], result), calls["torch"][0]())
     allowed = tolerance(sets[0].problem.dtype, policy.allow_tf32)
+    if policy.allow_transforms:
+        row["over_direct"] = peer.error_over_pytorchs(sets[0], result)
     row["right"] = row["error"] < allowed and row["difference"] < 2 * allowed
     del result
     sides = {name: calls[name][0] for name in ("torch", "ours")}
@@ -170,6 +172,9 @@ def summarise(rows: list[Row]) -> None:
             f"{ours * 1e6:.1f} us ({ours / theirs:.2f}), with out= {out * 1e6:.1f} us "
             f"({out / theirs:.2f})"
         )
+    if "over_direct" in rows[0]:
+        ratio = max(row["over_direct"] for row in rows)
+        print(f"error of the whole result over PyTorch's: at most {ratio:.2f}")
     furthest = sorted(rows, key=lambda row: row["floor"] / row["device"]["ours"])[:5]
     ratios = (f"{r['name']} {r['pass']} {r['device']['ours'] / r['floor']:.1f}x" for r in furthest)
     print("furthest from the limit:", ", ".join(ratios))
@@ -192,6 +197,7 @@ def main(
     ] = None,
     algo: str = "timed",
     time_budget: float = 1.0,
+    allow_transforms: bool = False,
     cold: Annotated[bool, typer.Option(help="Also time with a cold L2 cache.")] = False,
     host: Annotated[bool, typer.Option(help="Also time the host.")] = True,
     lax: Annotated[bool, typer.Option(help="Also search and time with strict_nan=False.")] = False,
@@ -208,7 +214,7 @@ def main(
         tf32 = precision == "tf32"
         dtype, policy = (
             "float32" if tf32 else precision,
-            Policy(allow_tf32=tf32, time_budget=time_budget),
+            Policy(allow_tf32=tf32, time_budget=time_budget, allow_transforms=allow_transforms),
         )
         peer.configure(tf32)
         limits, gpu = peer.Limits.measure(dtype, tf32), torch.cuda.get_device_name()

@@ -19,10 +19,13 @@ from .fusion import (
     Border,
     Factor,
     Fusion,
+    History,
+    Operand,
     OutputPitch,
     Pitch,
     Residual,
     Scale,
+    Statistics,
     Unrounded,
 )
 
@@ -115,7 +118,14 @@ class Problem:
     def loaded(self) -> Problem:
         """The problem on inputs that have been through the load ops, and hold any border."""
         p = self.replace(fusion=Fusion(self.fusion.store)) if self.fusion.load else self
-        return p.with_padding_inside() if Border in self.fusion else p
+        return p.with_padding_inside(self.border) if self.border else p
+
+    @property
+    def border(self) -> Padding:
+        """The part of the padding that is not zeros, if there is any."""
+        if history := self.fusion.get(History):
+            return (history.frames, 0), (0, 0), (0, 0)
+        return self.padding if Border in self.fusion else ()
 
     @cached_property
     def core(self) -> Problem:
@@ -131,9 +141,13 @@ class Problem:
             fusion=fusion.without(Accumulate) if self.apart else fusion, cropped=False
         )
 
-    def with_padding_inside(self) -> Problem:
-        size = tuple(size + sum(pair) for size, pair in zip(self.size, self.padding, strict=True))
-        return self.replace(size=size, padding=((0, 0),) * self.rank)
+    def with_padding_inside(self, part: Padding = ()) -> Problem:
+        """All of it, or a `part`."""
+        axes = list(zip(self.size, self.padding, part or self.padding, strict=True))
+        return self.replace(
+            size=tuple(size + sum(inside) for size, _, inside in axes),
+            padding=tuple((pad[0] - inside[0], pad[1] - inside[1]) for _, pad, inside in axes),
+        )
 
     @property
     def sizeless(self) -> Problem:
@@ -207,6 +221,22 @@ class Problem:
             self.shape(role),
         )
         return (self.n, pitch.channels, *shape[2:]) if pitch else shape
+
+    def shape_of(self, operand: Operand) -> Shape:
+        """Of an array of the fusion's, in memory."""
+        is_loaded = any(operand in op.operands for op in self.fusion.load)
+        role = OPERANDS[self.pass_][0 if is_loaded else 2]
+        n, channels, *space = self.shape(role)
+        shapes: dict[str, Shape] = {
+            "tensor": (),
+            "channel": (channels,),
+            "plane": (n, channels),
+            "pixel": (n, *space),
+            "element": self.shape_in_memory(role),
+            "history": (n, channels, (self.fusion.get(History) or History(0)).frames, *space[1:]),
+            "statistic": (2, (self.fusion.get(Statistics) or Statistics()).samples(n), channels),
+        }
+        return shapes[operand.per]
 
     def strides(self, role: Role) -> Shape:
         return dense_strides(self.shape_in_memory(role), self.channels_last)

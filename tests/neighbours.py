@@ -1,5 +1,7 @@
 """Runs a pass with the ops that only the back end asks for, on data with a NaN and an offset."""
 
+import math
+
 import numpy as np
 from awkward import assert_same_nans
 from reference import activated, convolve, exactly, random_array, random_operands
@@ -8,11 +10,18 @@ from cudnn_select import Cache
 from cudnn_select.activations import argument
 from cudnn_select.fusion import (
     Bias,
+    Border,
+    Centre,
     Fusion,
     Gain,
     Gate,
+    History,
     OutputPitch,
     Pitch,
+    PixelScale,
+    PlaneScale,
+    PlaneShift,
+    Preactivation,
     Residual,
     Shortcut,
     Statistics,
@@ -34,6 +43,14 @@ FUSIONS = {
     "statistics": Fusion.of(bias=True, residual=True).having(Statistics()),
     "pooled statistics": Fusion.of(bias=True).having(Statistics(True), Gain()),
     "slice": _LAYER.having(OutputPitch(WHOLE), Gain()),
+}
+
+PROLOGUES = {
+    "group norm": (Centre(), PlaneScale(), PlaneShift(), Preactivation("silu")),
+    "norm across channels": (PixelScale(), PlaneScale(), Preactivation("relu")),
+    "history": (History(1),),
+    "all": (Centre(), PixelScale(), PlaneShift(), Preactivation("silu"), History(1)),
+    "border": (PlaneShift(), Border("mirror")),
 }
 
 
@@ -58,6 +75,9 @@ def _operands(p):
     }
     given["gain"] = random_array(shape[1], "float32", 5)
     given["statistics"] = np.zeros(2 * p.n * shape[1], "float32")
+    for seed, each in enumerate((each for op in p.fusion.load for each in op.operands), 6):
+        shape = p.shape_of(each) if each.per == "history" else math.prod(p.shape_of(each))
+        given[each.name] = random_array(shape, each.dtype or p.dtype, seed)
     given["gate"].flat[:3] = np.nan, 0, np.inf
     if Statistics in p.fusion:
         given["bias"] += 200
@@ -67,6 +87,19 @@ def _operands(p):
     return given
 
 
+def _loaded(p, given):
+    x, fusion, by_plane = exactly(given["a"]), p.fusion, (p.n, -1, *[1] * p.rank)
+    x = x - given["centre"].reshape(by_plane) if Centre in fusion else x
+    x = x * given["pixel_scale"].reshape(p.n, 1, *p.size) if PixelScale in fusion else x
+    x = x * given["plane_scale"].reshape(by_plane) if PlaneScale in fusion else x
+    x = x + given["plane_shift"].reshape(by_plane) if PlaneShift in fusion else x
+    if op := fusion.get(Preactivation):
+        x = activated(x, op.name)
+    if Border in fusion:
+        return np.pad(x, [(0, 0), (0, 0), *p.padding], "reflect")
+    return np.concatenate([exactly(given["history"]), x], 2) if History in fusion else x
+
+
 def _expected(p, given):
     fusion, by_channel = p.fusion, (-1, *[1] * p.rank)
     wanted = {each.name for op in fusion for each in op.operands}
@@ -74,7 +107,7 @@ def _expected(p, given):
         exactly(given[name]) if name in wanted else np.array(float(name == "gain"))
         for name in ("gain", "bias", "residual", "gate")
     )
-    sums = convolve(p, given["a"], given["b"]) * gain.reshape(by_channel)
+    sums = convolve(p.loaded, _loaded(p, given), given["b"]) * gain.reshape(by_channel)
     result = fusion.alpha * (sums + bias.reshape(by_channel)) + residual
     result = activated(result, argument(fusion.activation.name, fusion.activation.slope))
     result = result + exactly(given["shortcut"]) if Shortcut in fusion else result
@@ -86,8 +119,11 @@ def _expected(p, given):
 
 def check_with_ops(p, name):
     """Gives the plan."""
-    policy = Policy(allow_tf32=name.startswith("dense"))
+    policy = Policy(
+        allow_tf32=name.startswith(("dense", "winograd")), allow_transforms="winograd" in name
+    )
     plan = Tuner({p.pass_: name}, policy, Cache(None)).choose(p.pass_, p)
+    assert plan.choice.name == name or not policy.allow_transforms
     given, is_slice = _operands(p), OutputPitch in p.fusion
     slices = {"a": Pitch in p.fusion, "out": is_slice, "residual": is_slice, "gate": is_slice}
     arrays = {key: _upload(values, p, slices.get(key)) for key, values in given.items()}

@@ -111,9 +111,9 @@ class Case:
         return layer.choice(self.p.pass_)
 
 
-def first_precompiled(p, rewrites, fused=False):
+def first_precompiled(p, rewrites, fused=False, **policy):
     """The rewrites, with cuDNN's first engine for what they lead to."""
-    chain, rules = registry.parse(f"{rewrites}/engine0".lstrip("/")).rewrites, builder()
+    chain, rules = registry.parse(f"{rewrites}/engine0".lstrip("/")).rewrites, builder(**policy)
     for engine in ranked_engines(innermost(chain, p), rules, fused):
         candidate = Candidate(chain, engine)
         with contextlib.suppress(CudnnSelectError):

@@ -27,7 +27,7 @@ def always_won(task):
 class Graph:
     """`times` gives their and our (device, host) microseconds for a task."""
 
-    def __init__(self, function, inputs, times=always_won, replayed=False):
+    def __init__(self, function, inputs, times=always_won, replayed=False, **settings):
         def verdict(case, first):
             theirs, ours = (
                 Timing(*(MICROSECOND * each for each in side)) for side in times(case.runner.task)
@@ -44,7 +44,7 @@ class Graph:
                 fakes = list(map(mode.from_tensor, inputs))
                 self.module = make_fx(function, select_decomp_table())(*fakes)
             graph = self.module.graph
-            found = sites.sites_of(graph, False, Settings())
+            found = sites.sites_of(graph, False, Settings(**settings))
             self.decisions = plan.Planner(replayed).plan(graph, found, True, {})
             if taken := [each for each in self.decisions if each.taken]:
                 rewrite.rewrite(graph, self.decisions, None)

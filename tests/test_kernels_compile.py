@@ -5,6 +5,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from neighbours import FUSIONS, PROLOGUES
 from on_gpu import offline_builder, plain, solver_kind
 from reference import having
 
@@ -49,7 +50,7 @@ def compile_for(source, architecture="sm_90a"):
     [
         f
         for f in FILES
-        if {"direct", "fft", "filtering"}.isdisjoint(f.parts)
+        if {"direct", "fft", "filtering", "winograd"}.isdisjoint(f.parts)
         and f.name not in ("real.cu", "repair.cu", "pointwise.cu", "checks.cu", "statistics.cu")
     ],
     ids=lambda f: f.name,
@@ -145,6 +146,18 @@ def test_the_filters_kernels_compile(dtype, monkeypatch):
     for name, problem in cases:
         for source in lower(registry.parse(name), problem, builder).sources:
             compile_for(source, "sm_75")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "architecture", "name"),
+    [("bfloat16", "sm_80", "winograd4x4x1s64"), ("float32", "sm_120", "winograd1x2x2s64")],
+)
+def test_the_transforms_of_winograd_compile(dtype, architecture, name):
+    fusion = Fusion(FUSIONS["statistics"].store, PROLOGUES["all"])
+    p = plain(size=(4, 8, 8), dtype=dtype, channels_last=True, fusion=fusion)
+    builder = offline_builder(allow_transforms=True, allow_tf32=True)
+    for source in lower(registry.parse(name), p, builder).sources:
+        compile_for(source, architecture)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "complex128"])

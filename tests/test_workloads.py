@@ -107,6 +107,7 @@ def test_the_built_in_workloads():
         "depthwise": 9,
         "filters": 19,
         "dense": 10,
+        "wide": 7,
         "irregular": 18,
         "resnet50": 23,
     }

@@ -22,7 +22,7 @@ KERNEL toy(Operands o, Sizes s) {
     for (int c = 0; c < s.c; ++c)
         for (int r = FIRST_TAP; r < s.taps; ++r)
             sum += o.in[(n * s.c + c) * s.length + at + r] * o.other[(k * s.c + c) * s.taps + r];
-    o.out[i] = with_ops(o, sum, k, i);
+    o.out[i] = with_store_ops(o, sum, k, i);
 }
 """
 

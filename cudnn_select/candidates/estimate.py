@@ -8,7 +8,7 @@ from math import prod
 from ..fusion import Op
 from ..problem import OPERANDS, ROLES, Problem, ceil_div, round_up
 from .builder import Builder
-from .kind import Candidate, Chain
+from .kind import Candidate, Chain, Transform, repeats
 from .rewrites.recipe import Recipe, Solve
 
 _LAUNCH = 2.5e-6  # seconds that even the smallest kernel adds
@@ -109,6 +109,8 @@ def rewritten(rewrites: Chain, problem: Problem, builder: Builder) -> tuple[floa
     parts = sum(isinstance(step, Solve) for step in recipe.steps)
     seconds, inner = rewritten(rewrites[1:], recipe.inner, builder)
     seconds = _copying(recipe, problem, builder) + parts * seconds
+    if isinstance(rewrites[0], Transform):
+        seconds += rewrites[0].overhead(given, builder)
     seconds += _unabsorbed(problem, lambda op: op in tuple(given.fusion), builder)
     if recipe.spreads_nan and builder.policy.strict_nan:  # the repair step reads the result
         seconds += of_a_pass(problem.nbytes(problem.written), builder)
@@ -121,4 +123,5 @@ def of(candidate: Candidate, p: Problem, builder: Builder) -> float:
     if not chain:
         return solver.estimate(p, builder) + _unabsorbed(p, solver.absorbs, builder)
     seconds, inner = rewritten(chain, p, builder)
-    return seconds + p.n / inner.n * (solver.estimate(inner, builder) - solving(inner, builder))
+    beyond_hope = solver.estimate(inner, builder) - solving(inner, builder)
+    return seconds + repeats(chain, p) * beyond_hope

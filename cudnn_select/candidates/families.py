@@ -88,8 +88,9 @@ def families(
     base = (*split_if_huge(problem), *whole)
     if among is None:
         inner = innermost(base, problem).core
-        chains = (base + chain for kind in registry.REWRITES for chain in kind.propose(inner))
-        among = itertools.chain(Blocks.propose(problem), chains)
+        chains = [chain for kind in registry.REWRITES for chain in kind.propose(inner)]
+        chains += [chain for kind in registry.TRANSFORMS for chain in kind.offer(inner, builder)]
+        among = itertools.chain(Blocks.propose(problem), (base + chain for chain in chains))
     by_inner: dict[Problem, Family] = {}  # some chains differ only in name
     for chain in (each for each in among if each not in (whole, base)):
         with contextlib.suppress(UnsupportedError):

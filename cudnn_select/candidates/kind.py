@@ -13,9 +13,10 @@ from typing import ClassVar, NamedTuple, Self
 from ..errors import CudnnError, UnsupportedError
 from ..fusion import Op
 from ..problem import Problem, Shape, crossed
+from ..program.around import Lower
 from ..program.steps import Program
 from .builder import Builder
-from .rewrites.recipe import Recipe
+from .rewrites.recipe import Recipe, Solve
 
 _OWN_SHARE = 1 / 32  # of the peak rate, which a kernel is taken for granted to reach
 
@@ -94,6 +95,30 @@ class Rewrite(Part):
         raise NotImplementedError
 
 
+class Transform(Rewrite):
+    """It has its own kernels on both sides of its inner problems, and does its ops in those.
+
+    Its recipe only lists the inner problems.
+    """
+
+    @classmethod
+    def given(cls, p: Problem) -> Problem:
+        return p if all(map(cls.absorbs, p.fusion)) else p.core
+
+    @classmethod
+    def offer(cls, p: Problem, builder: Builder) -> Iterable[Chain]:
+        """As `propose`, but within the policy."""
+        return ()
+
+    def around(self, p: Problem, builder: Builder, lower: Lower) -> Program:
+        """`lower` gives the program of an inner problem."""
+        raise NotImplementedError
+
+    def overhead(self, p: Problem, builder: Builder) -> float:
+        """The likely time of its own kernels."""
+        raise NotImplementedError
+
+
 class Solver(Part):
     """Runs a problem as it stands."""
 
@@ -145,6 +170,14 @@ def innermost(chain: Chain, problem: Problem) -> Problem:
     return problem
 
 
+def repeats(chain: Chain, problem: Problem) -> int:
+    """How often the innermost problem is solved."""
+    if not chain:
+        return 1
+    recipe = chain[0].apply(chain[0].given(problem))
+    return sum(isinstance(step, Solve) for step in recipe.steps) * repeats(chain[1:], recipe.inner)
+
+
 class Candidate(NamedTuple):
     rewrites: Chain
     solver: Solver
@@ -156,6 +189,11 @@ class Candidate(NamedTuple):
     @property
     def parts(self) -> tuple[Part, ...]:
         return *self.rewrites, self.solver
+
+    def absorbs(self, op: Op) -> bool:
+        """Whether it does the op in kernels that it has anyway."""
+        first = self.parts[0]
+        return isinstance(first, Solver | Transform) and first.absorbs(op)
 
     def compiles(self, p: Problem, builder: Builder) -> bool:
         with contextlib.suppress(CudnnError, UnsupportedError):

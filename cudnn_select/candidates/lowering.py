@@ -48,7 +48,7 @@ from ..program.sums import sum_partials
 from ..runtime.memory import WORKSPACE_ALIGNMENT
 from .builder import Builder
 from .cudnn.engine import ranked_engines
-from .kind import Candidate, Solver, Trait
+from .kind import Candidate, Solver, Trait, Transform
 from .repairing import doubt_of, finished_by_repair, mended, mends_in_place
 from .rewrites.real import Real
 from .rewrites.recipe import Copy, Place, Recipe
@@ -60,12 +60,14 @@ def lower(candidate: Candidate, p: Problem, builder: Builder) -> Program:
     asked = [each.doubt for each in candidate.rewrites if isinstance(each, Repair)]
     rewrites = tuple(each for each in candidate.rewrites if not isinstance(each, Repair))
     solver = candidate.solver
-    if rewrites and any(map(rewrites[0].absorbs, p.fusion)):
+    bare, is_restated = (
+        Candidate(rewrites, solver),
+        rewrites and not isinstance(rewrites[0], Transform),
+    )
+    if is_restated and any(map(rewrites[0].absorbs, p.fusion)):
         rest = tuple(each for each in candidate.rewrites if each is not rewrites[0])
         return lower(Candidate(rest, solver), rewrites[0].apply(p).inner, builder)
-    left = p.fusion.where(
-        lambda op: rewrites or not solver.absorbs(op) or (asked and not is_repairable(op))
-    )
+    left = p.fusion.where(lambda op: not bare.absorbs(op) or (asked and not is_repairable(op)))
     require(Whole not in left, "it cannot round as SciPy's integers need")
     again = functools.partial(lower, candidate, builder=builder)
     if left.store and Statistics in p.fusion:
@@ -79,9 +81,7 @@ def lower(candidate: Candidate, p: Problem, builder: Builder) -> Program:
 
     def sums(inner: Problem) -> Program:
         fusion = inner.fusion.without(Sparse) if Sparse in left else inner.fusion
-        return _lowered(
-            Candidate(rewrites, solver), inner.replace(fusion=fusion, cropped=False), builder
-        )
+        return _lowered(bare, inner.replace(fusion=fusion, cropped=False), builder)
 
     program = sums(p)
     doubt = doubt_of(program, p, builder.policy)
@@ -108,8 +108,11 @@ def lower(candidate: Candidate, p: Problem, builder: Builder) -> Program:
 
 def _lowered(candidate: Candidate, p: Problem, builder: Builder) -> Program:
     rewrites, solver = candidate
+    rest = Candidate(rewrites[1:], solver)
+    if rewrites and isinstance(rewrites[0], Transform):
+        return rewrites[0].around(p, builder, functools.partial(_lowered, rest, builder=builder))
     if rewrites:
-        return _flattened(rewrites[0].apply(p), Candidate(rewrites[1:], solver), p, builder)
+        return _flattened(rewrites[0].apply(p), rest, p, builder)
     if other := stand_in(solver, p, builder):
         return _lowered(other, p, builder)
     if all(map(solver.absorbs, p.fusion)):

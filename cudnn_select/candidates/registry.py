@@ -20,7 +20,7 @@ from .direct.thin.outer import Outer
 from .direct.tiled import Tiled
 from .fft.solver import Fourier
 from .gemm import MatrixProduct
-from .kind import Candidate, Part, Rewrite, Solver
+from .kind import Candidate, Part, Rewrite, Solver, Transform
 from .rewrites.blocks import Blocks
 from .rewrites.flip import Flip
 from .rewrites.fold import BlockFold, Fold, RowFold
@@ -30,13 +30,15 @@ from .rewrites.repair import Repair, RepairZeros
 from .rewrites.split import Split
 from .rewrites.subsample import Subsample
 from .rewrites.transpose import Transpose
+from .winograd.solver import Winograd, WinogradAround
 
 P = TypeVar("P", bound=Part)
 
 #: These propose themselves, in this order, to be tried beside cuDNN's engines.
 SOLVERS: list[type[Solver]] = [Fourier, MatrixProduct, Sliding, Sequences, Tiled, Mma]
-SOLVERS += [Expand, Contract, Outer, Stencil, Line, Dense]
+SOLVERS += [Expand, Contract, Outer, Stencil, Line, Winograd, Dense]
 REWRITES: list[type[Rewrite]] = [Subsample, Transpose, Flip, Pad, Fold]
+TRANSFORMS: list[type[Transform]] = [WinogradAround]
 # Others propose these.
 _MORE_SOLVERS: list[type[Solver]] = [CudnnEngine, FusedEngine, ClassicAlgorithm, Unstaged]
 _MORE_REWRITES: list[type[Rewrite]] = [Split, Real, Repair, RepairZeros, RowFold, BlockFold, Blocks]
@@ -78,7 +80,8 @@ def parse(name: str) -> Candidate:
     *rewrites, solver = name.split("/")
     if len(rewrites) > _MOST_REWRITES:
         raise ArgumentError(f"a name has at most {_MOST_REWRITES} rewrites, not {len(rewrites)}")
-    chain = tuple(_parse_part(part, REWRITES + _MORE_REWRITES, "a rewrite") for part in rewrites)
+    among = [*REWRITES, *TRANSFORMS, *_MORE_REWRITES]
+    chain = tuple(_parse_part(part, among, "a rewrite") for part in rewrites)
     return Candidate(
         chain, _parse_part(solver, _MORE_SOLVERS + SOLVERS, "an engine, algorithm or kernel")
     )

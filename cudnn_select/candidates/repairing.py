@@ -11,6 +11,7 @@ from ..problem import Problem, round_up
 from ..program.around import Lower
 from ..program.repair import Doubt, repair
 from ..program.steps import (
+    NARROWED,
     OUT,
     REPAIRED,
     SPREADS_NAN,
@@ -31,7 +32,7 @@ def doubt_of(program: Program, p: Problem, policy: Policy) -> Doubt:
     """What the program's notes say of it, as far as the policy cares."""
     if not policy.strict_nan:
         return Doubt(0)
-    if TRANSFORMS & set(program.notes):
+    if TRANSFORMS & set(program.notes) and NARROWED not in program.notes:
         return Doubt.NANS | Doubt.INFS
     # Most candidates multiply the padding by dy, which is a term only if the padding is zeros.
     return Doubt.NANS if SPREADS_NAN in program.notes or p.cropped else Doubt(0)

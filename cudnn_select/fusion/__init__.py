@@ -2,7 +2,7 @@
 
 `op.py` says what an op is, and `fusion.py` holds several as one value. `blend.py` has the ops of a
 layer's epilogue, `stored.py` those about the form in memory, `borders.py` those of filters, and
-`neighbours.py` those of the layers around it.
+`prologue.py` and `neighbours.py` those of the layers before and after it.
 """
 
 from .blend import Accumulate, Activation, Bias, Blended, Factor, Residual, Scale
@@ -10,6 +10,7 @@ from .borders import Border, Sparse
 from .fusion import PLAIN, Fusion
 from .neighbours import Gain, Gate, Shortcut, Statistics
 from .op import Op, Operand, Values
+from .prologue import Centre, History, PixelScale, PlaneScale, PlaneShift, Preactivation
 from .stored import (
     ConvertInput,
     ConvertOutput,
@@ -28,6 +29,7 @@ __all__ = [
     "Bias",
     "Blended",
     "Border",
+    "Centre",
     "ConvertInput",
     "ConvertOutput",
     "ConvertWeights",
@@ -35,10 +37,15 @@ __all__ = [
     "Fusion",
     "Gain",
     "Gate",
+    "History",
     "Op",
     "Operand",
     "OutputPitch",
     "Pitch",
+    "PixelScale",
+    "PlaneScale",
+    "PlaneShift",
+    "Preactivation",
     "Residual",
     "Scale",
     "Shortcut",

@@ -14,10 +14,13 @@ OPS: dict[str, type[Op]] = {}
 
 
 class Operand(NamedTuple):
-    """An array that an op reads, or a statistic that it writes. Kernels have it as ``o.NAME``."""
+    """An array that an op reads, or a statistic that it writes. Kernels have it as ``o.NAME``.
+
+    A plane is one channel of one sample.
+    """
 
     name: str
-    per: Literal["tensor", "channel", "element", "statistic"]
+    per: Literal["tensor", "channel", "plane", "pixel", "element", "history", "statistic"]
     dtype: str = ""  # empty for that of the problem
     neutral: float = 0  # with this value it leaves the sums as they are
 
@@ -32,7 +35,8 @@ class Op:
 
     #: Ops run in the order of their stages.
     stage: ClassVar[int] = 10
-    #: Statements that change `value`. They can read `channel`, `index`, and ``o.NAME``.
+    #: Statements that change `value`. They can read `channel`, `index`, and ``o.NAME``,
+    #: and in a load op on channels last also `plane` and `pixel`.
     cuda: ClassVar[str] = ""
     #: The fields that sway no choice, and what they are while candidates are compared.
     numbers: ClassVar[Mapping[str, float]] = {}

@@ -9,7 +9,6 @@ from ..fusion import (
     PLAIN,
     Accumulate,
     Blended,
-    Border,
     ConvertInput,
     ConvertOutput,
     ConvertWeights,
@@ -38,7 +37,7 @@ def with_kernel_before(lower: Lower, p: Problem) -> Program:
     places, steps, room = [A, B], list[Step](), WORKSPACE
     for place, (role, fusion) in enumerate(zip(OPERANDS[p.pass_], ops, strict=False)):
         if fusion.load:
-            border = p.padding if Border in fusion else ()
+            border = () if place else p.border
             call = pointwise(p.dtype, inner.shape(role), p.channels_last, border)
             steps.append(Kernel(call, a=places[place], out=room, fusion=fusion))
             places[place], room = room, room.plus(round_up(inner.nbytes(role), WORKSPACE_ALIGNMENT))

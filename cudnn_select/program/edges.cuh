@@ -14,6 +14,9 @@
 #ifndef BORDER
 #define BORDER ZEROS
 #endif
+#ifndef HISTORY
+#define HISTORY 0
+#endif
 #ifndef SPARSE
 #define SPARSE 0
 #endif
@@ -87,10 +90,14 @@ __device__ inline Value fill_of(const Operands &o) {
 }
 
 // The ops that bring their own code.
-__device__ inline Real with_ops(const Operands &o, Real value, int channel, Wide index) {
+__device__ inline Real with_load_ops(const Operands &o, Real value, int channel, Wide index, int plane, Wide pixel) {
 #ifdef LOAD_OPS
-    if (o.activate) { LOAD_OPS }
+    LOAD_OPS
 #endif
+    return value;
+}
+
+__device__ inline Real with_store_ops(const Operands &o, Real value, int channel, Wide index) {
 #ifdef STORE_OPS
     if (o.activate) { STORE_OPS }
 #endif

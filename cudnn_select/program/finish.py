@@ -48,7 +48,9 @@ def pointwise(
     axes = [(divisor(1), 1, 0)] * (3 - len(border))
     for extent, pair in zip(shape[2:], border, strict=False):
         axes.append((divisor(extent), extent - sum(pair), pair[0]))
-    fields = axes, divisor(shape[1] if channels_last else 1), channel_fields(shape, channels_last)
+    pixels = prod(axis[1] for axis in axes) if border else prod(shape[2:])
+    inner = divisor(shape[1] if channels_last else 1)
+    fields = axes, inner, divisor(min(pixels, INDEX_LIMIT)), channel_fields(shape, channels_last)
     number, grid = DTYPES[dtype], (ceil_div(prod(shape), _EACH * THREADS),)
     source = Source.beside(__file__, "pointwise.cu", number.real, COMPLEX=int(number.complex))
     return KernelCall(source, "pointwise", grid, fields)

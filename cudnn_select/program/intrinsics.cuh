@@ -66,6 +66,12 @@ __device__ inline unsigned short float_to_half(float value) {
 }
 
 #if __CUDA_ARCH__ >= 800
+__device__ inline unsigned floats_to_halves(float lower, float upper) {
+    unsigned pair;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(upper), "f"(lower));
+    return pair;
+}
+
 #define HAS_FLOAT_TO_BFLOAT
 __device__ inline unsigned short float_to_bfloat(float value) {
     unsigned short bits;

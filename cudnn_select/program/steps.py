@@ -19,8 +19,10 @@ from .kernels import KernelCall, Source, digest_of
 SPREADS_NAN = "SPREADS_NAN"
 #: The notes of programs that go through a transform.
 TRANSFORMS = frozenset({"FFT", "WINOGRAD"})
-#: The note of a program that ends with a repair step.
+#: The note of a program that sums doubted outputs again.
 REPAIRED = "REPAIRED"
+#: The note of a transform that has float16 between its steps, and repairs its own results.
+NARROWED = "NARROWED"
 
 
 class Ref(NamedTuple):

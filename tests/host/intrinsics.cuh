@@ -70,6 +70,7 @@ template <int BYTES> void load_words(bool wanted, const void *from, unsigned *wo
 template <typename Words> void __stcs(Words *to, Words words) { store_words<sizeof words>(true, to, &words.x); }
 
 inline unsigned short float_to_half(float x) { return same_bits<unsigned short>(_Float16(x)); }
+inline unsigned floats_to_halves(float lower, float upper) { return join(float_to_half(lower), float_to_half(upper)); }
 template <typename Number> void atomicAdd(Number *to, Number value) { *to += value; }
 
 static jmp_buf scheduler, threads[256];

@@ -125,6 +125,7 @@ def gemm(product, dtype, out_dtype, tf32, alpha, beta):
         shape = product.batches, rows, columns
         return cupy.view(at, shape, dtype, (steps.batch, steps.row, steps.column))
 
+    @np.errstate(all="ignore")
     def compute(workspace, a, b, out):
         ctypes.memset(workspace[0], 0x7F, workspace[1])
         left = matrix(a, product.a, product.m, product.k, dtype).astype(float)

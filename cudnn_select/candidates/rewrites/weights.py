@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from math import prod
 
-from ...fusion import Unrounded
+from ...fusion import PLAIN, Unrounded
 from ...problem import Problem, Shape, ceil_div, dense_strides, in_3d
 from ...program.kernels import THREADS, KernelCall, Source, divisor
 from .cells import Cells, digit
@@ -73,3 +73,12 @@ class Weights:
     def outward(self) -> KernelCall:
         lane_bits = min(5, prod(self.rows.cell).bit_length() - 1)
         return self._call("unfold_weights", self._outer_layout(), _layout(self.inner)[1], lane_bits)
+
+
+def summed_channels_last(p: Problem, mirrored: bool = False) -> Weights:
+    """A copy whose first channels are the result's, for a problem with one group."""
+    c, k = (p.k, p.c) if p.written == "x" else (p.c, p.k)
+    inner = p.replace(c=c, k=k, channels_last=True, fusion=PLAIN)
+    cells = Cells.pixels(inner, "y"), Cells.pixels(inner, "x")
+    same_taps = (1,) * p.rank, (0,) * p.rank
+    return Weights(p, inner, *cells, *same_taps, mirrored, swapped=p.written == "x")

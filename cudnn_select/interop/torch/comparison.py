@@ -12,7 +12,6 @@ import torch
 
 from ...fusion import PLAIN, Bias, Pitch
 from ...problem import Shape, dense_strides
-from ...program.statistics import samples_of
 from ...tuning import progress
 from ...tuning.search import timer
 from ...tuning.search.timer import Timing
@@ -64,9 +63,7 @@ def _times(ours: Runner, baseline: Baseline) -> tuple[Timing, Timing]:
         _viewed(*each, baseline.channels_last) for each in zip((a, b), theirs.shapes, strict=False)
     )
     bias = _random(ours, shapes[2][1:2]) if Bias in task.fusion else None
-    sizes = {"element": shapes[2], "channel": shapes[2][1:2]}
-    sizes["statistic"] = 2, samples_of(p), shapes[2][1]
-    more = {each: _random(ours, sizes[each.per], each.dtype) for each in task.fusion.operands}
+    more = {each: _random(ours, p.shape_of(each), each.dtype) for each in task.fusion.operands}
     added = next((values for each, values in more.items() if each.per == "element"), None)
     like, count, room = None, prod(shapes[2]), prod(p.shape_in_memory(p.written))
     if task.pass_ != "forward":  # only its shape and order are read

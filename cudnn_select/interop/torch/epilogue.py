@@ -1,20 +1,46 @@
-"""A task's store ops in PyTorch's own operators, for the calls that PyTorch runs in our place."""
+"""A task's ops in PyTorch's own operators, for the calls that PyTorch runs in our place."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 import torch
 import torch.nn.functional as F
 
 from ... import activations
-from ...fusion import Activation, Fusion, Gain, Gate, Residual, Shortcut, Statistics
+from ...fusion import (
+    Activation,
+    Centre,
+    Fusion,
+    Gain,
+    Gate,
+    History,
+    PixelScale,
+    PlaneScale,
+    PlaneShift,
+    Preactivation,
+    Residual,
+    Shortcut,
+    Statistics,
+)
 from .task import Tensor
 
 
-def finished(sums: Tensor, fusion: Fusion, bias: Tensor | None, more: Sequence[Tensor]) -> Tensor:
+def loaded(a: Tensor, fusion: Fusion, given: Mapping[str, Tensor]) -> Tensor:
+    by_plane = *a.shape[:2], *[1] * (a.dim() - 2)
+    x = a - given["centre"].view(by_plane) if Centre in fusion else a
+    x = x * given["pixel_scale"] if PixelScale in fusion else x
+    x = x * given["plane_scale"].view(by_plane) if PlaneScale in fusion else x
+    x = x + given["plane_shift"].view(by_plane) if PlaneShift in fusion else x
+    if activation := fusion.get(Preactivation):
+        x = getattr(F, activation.name)(x)
+    return torch.cat([given["history"], x.to(a.dtype)], 2) if History in fusion else x.to(a.dtype)
+
+
+def finished(
+    sums: Tensor, fusion: Fusion, bias: Tensor | None, given: Mapping[str, Tensor]
+) -> Tensor:
     """`bias` is None if the sums have it already. Any statistics are written into their operand."""
-    given = {operand.name: each for operand, each in zip(fusion.operands, more, strict=True)}
     by_channel, space = (-1, *[1] * (sums.dim() - 2)), range(2, sums.dim())
     result = sums * given["gain"].view(by_channel) if Gain in fusion else sums
     result = result if bias is None else result + bias.view(by_channel)

@@ -25,13 +25,15 @@ from ...tuning.modes import Tuner
 from ...tuning.plan import Plan
 from ...tuning.selector import Selector
 from . import private
-from .epilogue import finished
+from .epilogue import finished, loaded
 from .task import Spec, Task, Tensor
 
 NO_MEMORY = torch.cuda.OutOfMemoryError, OutOfMemoryError
 
 #: Calls between two looks at whether a borrowed result has recurred enough to be tuned.
 REVIEW_AFTER = 64
+
+_LIKE_X = "element", "history"
 
 
 def _allocate(size: int) -> Tensor:
@@ -91,7 +93,7 @@ class Runner:
             task.deterministic,
             settings.strict_nan,
             seconds,
-            settings.allow_transforms,
+            bool(settings.allow_transforms),
             frugal=True,
         )
         return Tuner({task.pass_: algo}, policy, self.cache)
@@ -175,7 +177,7 @@ class Runner:
         """Each itself if a launch can take its address, and else a copy."""
         last, operands = self.task.spec.channels_last, self.task.fusion.operands
         return [
-            each if operand.per == "statistic" else dense(each, last and operand.per == "element")
+            each if operand.per == "statistic" else dense(each, last and operand.per in _LIKE_X)
             for operand, each in zip(operands, more, strict=True)
         ]
 
@@ -193,8 +195,9 @@ class Runner:
     def run_theirs(self, a: Tensor, b: Tensor, bias: Tensor | None = None, *more: Tensor) -> Tensor:
         fusion, spec = self.task.fusion, self.task.spec
         with torch.autocast(private.DEVICE, enabled=False):
-            sums = self.theirs(a, b, None if Gain in fusion else bias)()
-            result = finished(sums, fusion, bias if Gain in fusion else None, more)
+            given = {each.name: tensor for each, tensor in zip(fusion.operands, more, strict=True)}
+            sums = self.theirs(loaded(a, fusion, given), b, None if Gain in fusion else bias)()
+            result = finished(sums, fusion, bias if Gain in fusion else None, given)
             return dense(result, spec.channels_last)
 
     def theirs(
@@ -203,7 +206,9 @@ class Runner:
         """PyTorch's own operator. That of a gradient needs a tensor `like` its result."""
         if like is None and self.task.pass_ != "forward":
             like = a.new_empty_strided(self.shapes[2], self.strides)
-        return operator_of(self.task.pass_, self.task.spec, a, b, bias, like)
+        spec, p = self.task.spec, self.binding.problem
+        spec = spec._replace(padding=p.loaded.padding) if p.border else spec
+        return operator_of(self.task.pass_, spec, a, b, bias, like)
 
 
 def operator_of(

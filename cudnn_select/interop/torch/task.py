@@ -73,7 +73,7 @@ class Settings(NamedTuple):
     cache: str = ""
     strict_nan: bool = True
     every_size: bool = False
-    allow_transforms: bool = False
+    allow_transforms: bool | None = False  # None leaves it to each site of the back end
 
     @classmethod
     def of(
@@ -92,7 +92,8 @@ class Settings(NamedTuple):
         if not isinstance(every_size, bool):
             raise ArgumentTypeError(f"every_size must be True or False, not {every_size!r}")
         label = cache.label if cache else ""
-        switches = policy.strict_nan, every_size, policy.allow_transforms
+        stated = None if allow_transforms is None else policy.allow_transforms
+        switches = policy.strict_nan, every_size, stated
         return cls(algo_text(algo), policy.time_budget, label, *switches)
 
 

@@ -11,7 +11,7 @@ from ...dtypes import INTEGERS, tolerance
 from ...fusion import Accumulate, Activation, Fusion, Residual, Statistics, Values
 from ...policy import Policy
 from ...program.executable import Executable
-from ...program.steps import Cudnn, Flaw, Mend, Step
+from ...program.steps import NARROWED, REPAIRED, Cudnn, Flaw, Step
 from .moments import Moments
 from .reference import Readings, Sample, relative_error
 from .scratch import CANCELLING_TOTAL, GUARD, LARGEST_INTEGER, SCALAR, Data, Scratch, over_range
@@ -45,7 +45,8 @@ class Checker:
     def __init__(self, scratch: Scratch, policy: Policy) -> None:
         self._scratch, self._policy, self._problem = scratch, policy, scratch.problem
         p = self._problem
-        self._sample, self._linear = Sample(p), p.fusion.where(lambda op: not op.hides_errors)
+        self._sample = Sample(p, scratch.addresses().get("history", 0))
+        self._linear = p.fusion.where(lambda op: not op.hides_errors)
         stored = (each for each in (p.dtype, p.dtype_of(p.written)) if each not in INTEGERS)
         self._allowed = max(tolerance(each, policy.allow_tf32) for each in stored)
         self._has_integers = not INTEGERS.keys().isdisjoint(p.fusion.dtypes.values())
@@ -54,16 +55,17 @@ class Checker:
     def flaw(self, executable: Executable) -> Flaw | None:
         """What is wrong with an executable of the scratch tensors' problem, if anything is."""
         p, readings, steps = self._problem, Readings(), executable.program.steps
+        notes = executable.program.notes
         # An activation hides much. Ours can be turned off, and cuDNN's is seen from both sides.
         linear = executable if self._linear == p.fusion else executable.linear(mend=True)
         # A repair would also hide an output that is never written, since that starts as NaN.
-        is_repaired = any(isinstance(step, Mend) for step in steps)
-        raw = executable.linear(mend=False) if is_repaired else linear
+        raw = executable.linear(mend=False) if REPAIRED in notes else linear
         fused = any(map(_fuses_an_activation, steps))
         seen = self._linear.having(p.fusion.activation) if fused else self._linear
         implausible = self._count_implausible(raw, readings, raised=fused)
         changed = self._count_changed_guards(executable, readings)
-        trials = [self._try(raw, data, seen, readings) for data in self._kinds_of_data()]
+        kinds = self._kinds_of_data(NARROWED in notes)
+        trials = [self._try(raw, data, seen, readings) for data in kinds]
         if linear is not executable or Residual in p.fusion:
             trials.append(self._try(executable, "negated", p.fusion, readings))
         overflowing = self._try(linear, "overflowing", seen, readings) if p.rescales else None
@@ -98,9 +100,11 @@ class Checker:
             return None
         return Windows(self._scratch, self._sample, executable).flaw(self._policy, fused)
 
-    def _kinds_of_data(self) -> tuple[Data, ...]:
+    def _kinds_of_data(self, is_narrowed: bool) -> tuple[Data, ...]:
         """Cancelling magnifies any rounding, so it is asked only of sums wider than their terms."""
         kinds: tuple[Data, ...] = "random", "same-sign", "cancelling"
+        if is_narrowed:
+            return kinds[:2] if self._problem.dtype == "float16" else (*kinds[:2], "tiny", "huge")
         if self._has_integers or self._problem.terms < _LONG_SUM:
             return kinds[:1]
         return kinds if self._problem.number.narrow else kinds[:2]

@@ -108,21 +108,25 @@ enum Written { X, W, Y };
 struct Definition {
     Wide x[5], w[5], y[5];  // strides
     Wide size[3], out_size[3], kernel[3], stride[3], pad[3], dilation[3];
-    Wide n, c, k;  // c and k within a group
+    Wide n, c, k, channels;  // c and k within a group, and all of x's
     Wide written, mirrored, terms, complex, conjugated, cropped, border;
     Wide kind[2], parts[2];  // of each input
     const Wide *indices;     // five for each output
+    Wide frames;             // of the history
+    const T *history;
     double fill[2], planted;
 };
 
 // One product of an output's sum, straight from the definition of a convolution. Unless it is
-// `held`, its first input lies outside the tensor.
+// `held`, its first input lies outside the tensor: maybe at `earlier`, in the history.
 struct Term {
-    Wide a, b, channel;  // of the first input
+    Wide a, b;
+    Wide channel, plane, pixel = 0, earlier = -1;  // of the first input
     bool held = true;
 
     __device__ Term(const Definition &p, const Wide *at, Wide rest) {
-        Wide x = 0, w = 0, y = 0;
+        Wide x = 0, w = 0, y = 0, pixels = 1;
+        bool is_earlier = false;
         for (int d = 2; d >= 0; --d) {
             const Wide extent = p.written == W ? p.out_size[d] : p.kernel[d], digit = rest % extent;
             rest /= extent;
@@ -132,6 +136,8 @@ struct Term {
                            : p.written == Y ? at[2 + d] : (at[2 + d] - reach) / p.stride[d];
             Wide in = out * p.stride[d] + reach;
             if (p.border) in = within(in, p.size[d], p.border);
+            is_earlier = d == 0 && held && -p.frames <= in && in < 0;
+            pixel += in * pixels, pixels *= p.size[d];
             held &= 0 <= in && in < p.size[d] && 0 <= out && out < p.out_size[d];
             held &= p.written != X || in == at[2 + d];
             x += in * p.x[2 + d], w += tap * p.w[2 + d], y += out * p.y[2 + d];
@@ -144,6 +150,8 @@ struct Term {
         y += n * p.y[0] + k * p.y[1];
         a = p.written == X ? y : x, b = p.written == W ? y : w;
         channel = p.written == X ? k : k / p.k * p.c + c;
+        if (is_earlier) earlier = ((n + 1) * p.frames * p.size[1] * p.size[2] + pixel) * p.channels + channel;
+        plane = n * p.channels + channel, pixel += n * pixels;
     }
 };
 
@@ -178,12 +186,12 @@ KERNEL reference(Operands o, Definition p) {
     double sum = 0;
     FOR_EACH_TERM(i) {
         const Term term(p, p.indices + 5 * blockIdx.x, i);
-        if (!term.held && p.border != CONSTANT) continue;
+        if (!term.held && term.earlier < 0 && p.border != CONSTANT) continue;
         const auto part_of = [&](int input, Wide at, int part) -> double {
-            if (input == 0 && !term.held) return p.fill[part];
+            if (input == 0 && !term.held) return term.earlier < 0 ? p.fill[part] : widen(p.history[term.earlier]);
             if (part >= p.parts[input]) return 0;
             const Real value = read(p.kind[input], input ? o.other : o.in, p.parts[input] * at + part);
-            return input ? value : with_ops(o, value, term.channel, at);
+            return input ? value : with_load_ops(o, value, term.channel, at, term.plane, term.pixel);
         };
         const double a_re = part_of(0, term.a, 0), b_re = part_of(1, term.b, 0);
         if (!p.complex) {

@@ -9,7 +9,7 @@ from math import prod
 
 import numpy as np
 
-from ...fusion import PLAIN, Border, Fusion, Values
+from ...fusion import PLAIN, Border, Fusion, History, Values
 from ...fusion.borders import BORDERS
 from ...fusion.stored import KINDS
 from ...problem import OPERANDS, ROLES, Problem, Role, Shape, ceil_div, dense_strides, in_3d
@@ -83,12 +83,12 @@ def sample_indices(problem: Problem) -> tuple[Values, int]:
 
 
 def _over_terms(
-    name: str, p: Problem, samples: int, indices: int, planted: float = 0
+    name: str, p: Problem, samples: int, indices: int, planted: float = 0, history: int = 0
 ) -> KernelCall:
     pads = tuple(before for before, _ in p.padding)
     groups = [_strides(p, role) for role in ROLES]
     groups += [in_3d(axes) for axes in (p.size, p.out_size, p.kernel, p.stride)]
-    groups += [in_3d(pads, 0), in_3d(p.dilation), (p.n, p.c // p.groups, p.k // p.groups)]
+    groups += [in_3d(pads, 0), in_3d(p.dilation), (p.n, p.c // p.groups, p.k // p.groups, p.c)]
     groups += [(ROLES.index(p.written), p.mirrored, _products(p))]
     border = p.fusion.get(Border) or Border("zeros")
     groups += [(p.number.complex, p.conjugated, p.cropped, BORDERS.index(border.kind))]
@@ -96,7 +96,7 @@ def _over_terms(
         *(parts_of(p.dtype_of(role)) for role in OPERANDS[p.pass_][:2]), strict=True
     )
     groups += [tuple(0 if each == p.number.real else KINDS.index(each) for each in dtypes)]
-    groups += [parts, (indices,)]
+    groups += [parts, (indices, (p.fusion.get(History) or History(0)).frames, history)]
     numbers = map(float, (border.fill, border.imaginary_fill, planted))
     fields = *(Wide(value) for group in groups for value in group), *numbers
     grid = samples, min(256, ceil_div(_products(p), 16 * THREADS))
@@ -134,8 +134,8 @@ class Readings:
 class Sample:
     """Some of a problem's outputs. Each method takes device addresses."""
 
-    def __init__(self, problem: Problem) -> None:
-        self._problem = problem
+    def __init__(self, problem: Problem, history: int = 0) -> None:
+        self._problem, self._history = problem, history
         indices, self.with_terms = sample_indices(problem)
         self._count = len(indices)
 
@@ -157,8 +157,9 @@ class Sample:
         """The sums. Load ops that have code of their own count if their `operands` are given."""
         p, (out, values) = self._problem, readings.reserve(self._count)
         loads = PLAIN if operands is None else Fusion(load=p.fusion.where(lambda op: op.cuda).load)
-        step = Kernel(_over_terms("reference", p, self._count, self._indices), fusion=loads)
-        executable = Executable(Program((step,)).taking(loads), current_context())
+        call = _over_terms("reference", p, self._count, self._indices, history=self._history)
+        program = Program((Kernel(call, fusion=loads),)).taking(loads)
+        executable = Executable(program, current_context())
         more = [(operands or {})[each.name] for each in loads.operands]
         executable.launch(streams.current(), (a, b, out, 0, 0, *more))
         return values

@@ -13,7 +13,6 @@ from ...fusion.stored import KINDS
 from ...problem import OPERANDS, Problem, ceil_div
 from ...program.executable import Executable, launch_kernel
 from ...program.kernels import THREADS, KernelCall, Source, Wide
-from ...program.statistics import samples_of
 from ...runtime import memory, streams
 from ...runtime.context import current_context
 
@@ -22,7 +21,9 @@ POISON = 0xFF  # a NaN in every dtype
 
 #: What the inputs hold. Random signs hide how a sum is rounded on its way; the next two show it.
 #: Those that are "overflowing" give sums which float16 holds only once alpha has scaled them.
-Data = Literal["random", "negated", "same-sign", "cancelling", "overflowing"]
+#: With the last two the first input is so, and the second the opposite.
+Data = Literal["random", "negated", "same-sign", "cancelling", "overflowing", "tiny", "huge"]
+_FAR_FROM_ONE = {"tiny": 1e-20, "huge": 1e20}
 #: About what a same-sign sum comes to, and the magnitudes of a cancelling one's terms.
 SAME_SIGN_TOTAL, CANCELLING_TOTAL = 2**8, 2**12
 _OVERFLOWING_TOTAL = 80_000
@@ -93,13 +94,11 @@ class Scratch:
         self.a, self.b, self.out = (
             tensor(math.prod(p.shape_in_memory(role)), p.dtype_of(role)) for role in roles
         )
-        self.operands: dict[Operand, Guarded] = {}
-        for ops, role in ((p.fusion.load, roles[0]), (p.fusion.store, p.written)):
-            channels, elements = p.shape(role)[1], math.prod(p.shape_in_memory(role))
-            counts = {"tensor": 1, "channel": channels, "element": elements}
-            counts["statistic"] = 2 * samples_of(p) * channels
-            for each in (each for op in ops for each in op.operands):
-                self.operands[each] = tensor(counts[each.per], each.dtype or p.dtype)
+        self.operands: dict[Operand, Guarded] = {
+            each: tensor(math.prod(p.shape_of(each)), each.dtype or p.dtype)
+            for op in p.fusion
+            for each in op.operands
+        }
         self.holds: Data | None = None
         self._workspace: Guarded | None = None
         for buffer in (self.a, self.b, *self.operands.values()):
@@ -131,14 +130,18 @@ class Scratch:
     def load(self, data: Data) -> None:
         if data == self.holds:
             return
-        for seed, buffer in enumerate((self.a, self.b)):
+        history = (buffer for each, buffer in self.operands.items() if each.per == "history")
+        for seed, buffer in enumerate((self.a, self.b, *history)):
             if buffer.dtype in INTEGERS:
                 self.fill(buffer, seed, LARGEST_INTEGER / 2, LARGEST_INTEGER / 2)
             elif self.out.dtype in INTEGERS:  # a negative sum would wrap around
                 self.fill(buffer, seed, input_scale(self.problem), input_scale(self.problem))
             elif data in ("random", "negated"):
-                sign = -1 if data == "negated" and seed else 1
+                sign = -1 if data == "negated" and buffer is self.b else 1
                 self.fill(buffer, seed, sign * input_scale(self.problem))
+            elif far := _FAR_FROM_ONE.get(data):
+                factor = 1 / far if buffer is self.b else far
+                self.fill(buffer, seed, factor * input_scale(self.problem))
             elif data == "same-sign":
                 centre = math.sqrt(SAME_SIGN_TOTAL / self.problem.terms)
                 self.fill(buffer, seed, centre / 4, centre)

@@ -14,7 +14,7 @@ from ...fusion import Unrounded
 from ...problem import OPERANDS, ROLES, Problem
 from ...program.executable import Executable
 from ...program.kernels import Source, text_of
-from ...program.steps import TRANSFORMS, Flaw
+from ...program.steps import NARROWED, TRANSFORMS, Flaw
 from ...runtime import memory, once
 from ...runtime.compiler import compile_together
 from ...text import format_size
@@ -62,7 +62,8 @@ class GpuBench:
                 return "without tensor cores it cannot come near the best"
         if program.workspace > max(_MODEST_WORKSPACE, 4 * best * hardware.bandwidth):
             return f"filling its {format_size(program.workspace)} would take longer than the best"
-        if self._is_frugal and program.workspace > max(_SMALL_WORKSPACE, 1.25 * p.traffic):
+        is_hungry = program.workspace > max(_SMALL_WORKSPACE, 1.25 * p.traffic)
+        if self._is_frugal and is_hungry and NARROWED not in program.notes:  # that has slabs
             return f"its {format_size(program.workspace)} would raise the model's peak memory"
         return None
 

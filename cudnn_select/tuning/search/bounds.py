@@ -13,7 +13,7 @@ import math
 from math import prod
 
 from ...candidates.builder import Builder
-from ...candidates.kind import Candidate, Solver, Trait, innermost
+from ...candidates.kind import Candidate, Solver, Trait, innermost, repeats
 from ...errors import CudnnError, UnsupportedError, require
 from ...problem import OPERANDS, Problem, ceil_div, round_up
 from ...program.executable import Executable
@@ -97,10 +97,10 @@ class Bounds:
     def of(self, candidate: Candidate, program: Program, enough: float, best: float) -> float:
         """Seconds that it will not exceed. Slices stop once that is `enough`, or it is beaten."""
         (chain, solver), builder, notes = candidate, self._builder, set(program.notes)
-        p = innermost(chain, self._problem)
-        whole = _work(p) * self._problem.n / p.n
+        p, count = innermost(chain, self._problem), repeats(chain, self._problem)
+        whole = count * _work(p)
         if (bound := solver.bound(p, notes, builder)) is not None:
-            return bound * self._problem.n / p.n
+            return count * bound
         pace = 1 / (_PARALLEL_RATE if notes & {"TENSOR_CORE", *TRANSFORMS} else _SERIAL_RATE)
         pace = min(
             pace,

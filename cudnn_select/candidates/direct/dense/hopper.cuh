@@ -132,13 +132,13 @@ INLINE unsigned load_word(unsigned at) {
 }
 
 INLINE unsigned narrow_pair(float lower, float upper) {
-    unsigned pair;
 #ifdef BFLOAT16
+    unsigned pair;
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(upper), "f"(lower));
-#else
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(upper), "f"(lower));
-#endif
     return pair;
+#else
+    return floats_to_halves(lower, upper);
+#endif
 }
 
 // The second factor of a product: rows of ROW bytes in shared memory, in groups of eight that lie

@@ -30,11 +30,10 @@ from ....program.sums import summed
 from ....runtime.hardware import Hardware
 from ... import estimate
 from ...builder import Builder
-from ...kind import Chain, Solver, Trait
-from ...rewrites.cells import Cells
+from ...kind import Chain, Solver, Trait, Transform
 from ...rewrites.split import Split
 from ...rewrites.transpose import Transpose
-from ...rewrites.weights import Weights
+from ...rewrites.weights import Weights, summed_channels_last
 from . import correlation, data, shapes
 from .correlation import Correlation, View
 from .data import DataLaunch
@@ -48,7 +47,7 @@ _FEWEST_OPERATIONS = 2e8  # below this a launch takes longer than any kernel
 _MOST_PHASES = 8
 _USUAL = 0.9  # of its clocks, as a layer's usual shape is ranked
 _IN_REACH = 1.25  # of cuDNN's likely time
-_ENABLING = Transpose, Split  # the rewrites that bring a problem within its reach
+_ENABLING = Transpose, Split, Transform  # the rewrites that bring a problem within its reach
 _NOTES = ("TENSOR_CORE",)
 
 
@@ -80,26 +79,20 @@ def _refusal(p: Problem, builder: Builder) -> str:
     return ""
 
 
-def _restated(p: Problem) -> Problem | None:
-    """Whose weights it takes, if not the caller's. TF32 needs their summed channels to lie last."""
+def _restated(p: Problem) -> Weights | None:
+    """Its weights, if not the caller's. TF32 needs their summed channels to lie last."""
     if p.number.narrow or (p.written != "x" and (p.channels_last or max(p.kernel) == 1)):
         return None
-    c, k = (p.k, p.c) if p.written == "x" else (p.c, p.k)
-    return p.replace(c=c, k=k, channels_last=True, fusion=PLAIN)
-
-
-def _weights(p: Problem, inner: Problem) -> Weights:
-    cells = Cells.pixels(inner, "y"), Cells.pixels(inner, "x")
-    same_taps = (1,) * p.rank, (0,) * p.rank
-    return Weights(p, inner, *cells, *same_taps, mirrored=False, swapped=p.written == "x")
+    return summed_channels_last(p)
 
 
 def _correlations(p: Problem) -> list[Correlation]:
     p = correlation.flattened(p)
-    weights = View.of(_restated(p) or p.replace(channels_last=True), "w")
+    copy = _restated(p)
+    weights = View.of(copy.inner if copy else p.replace(channels_last=True), "w")
     if p.written != "x":
         return [correlation.forward(p, weights)]
-    return correlation.backward(p, weights.swapped() if _restated(p) else weights)
+    return correlation.backward(p, weights.swapped() if copy else weights)
 
 
 def _with_most_taps(work: Correlation, make: Callable[[int], Launch]) -> Launch:
@@ -156,8 +149,8 @@ class Dense(Solver):
         if Statistics in p.fusion and not data.is_staged(p.dtype, p.fusion):
             return with_statistics_after(lambda rest: self.lower(rest, builder), p)
         launches = [self._data(work, p, builder.hardware) for work in _correlations(p)]
-        inner, samples = _restated(p), samples_of(correlation.flattened(p))
-        steps = [Kernel(_weights(p, inner).inward(), a=B, out=WORKSPACE)] if inner else []
+        copy, samples = _restated(p), samples_of(correlation.flattened(p))
+        steps = [Kernel(copy.inward(), a=B, out=WORKSPACE)] if copy else []
         # Each launch has a part of the statistics for each of a sample's tiles.
         parts, done = sum(prod(each.window.counts) for each in launches) // samples, 0
         for launch in launches:
@@ -166,7 +159,7 @@ class Dense(Solver):
             steps.append(
                 Kernel(
                     launch.call(parts - own if samples > 1 else 0),
-                    b=(WORKSPACE if inner else B).plus(work.weights.offset * p.itemsize),
+                    b=(WORKSPACE if copy else B).plus(work.weights.offset * p.itemsize),
                     out=OUT.plus(start),
                     residual=RESIDUAL.plus(start),
                     sums=WORKSPACE.plus(done * work.target.shape[1] * PART_BYTES),
@@ -174,7 +167,7 @@ class Dense(Solver):
                 )
             )
             done += own
-        program = Program(tuple(steps), p.nbytes("w") if inner else 0, _NOTES)
+        program = Program(tuple(steps), p.nbytes("w") if copy else 0, _NOTES)
         return with_totals(program, p, parts) if Statistics in p.fusion else program
 
     def _lower_filter(self, p: Problem, hardware: Hardware) -> Program:
@@ -183,12 +176,12 @@ class Dense(Solver):
         # Beyond the edge of dy a tile has zeros, and those meet pixels of x.
         notes = (*_NOTES, SPREADS_NAN) if launch.window.overhangs else _NOTES
         first = Kernel(launch.call(), out=WORKSPACE)
-        if not (inner := _restated(p)):
+        if not (copy := _restated(p)):
             return summed(first, p.dtype_of("w"), p.elements("w"), launch.parts, p.fusion, notes)
         # The parts have channels last, so that each warp writes whole sectors.
         sums = summed(first, p.dtype, p.elements("w"), launch.parts, PLAIN, notes)
         total = WORKSPACE.plus(sums.workspace)
-        last = Kernel(_weights(p, inner).outward(), a=total, fusion=p.fusion)
+        last = Kernel(copy.outward(), a=total, fusion=p.fusion)
         return Program((*sums.placed(A, B, total), last), total.offset + p.nbytes("w"), notes)
 
     @classmethod

@@ -12,7 +12,18 @@ import torch
 from torch.fx import Graph, GraphModule
 
 from ....candidates import registry
-from ....fusion import Activation, Bias, Gate, Residual, Scale, Shortcut, Statistics
+from ....fusion import (
+    Activation,
+    Bias,
+    Gate,
+    History,
+    PixelScale,
+    PlaneScale,
+    Residual,
+    Scale,
+    Shortcut,
+    Statistics,
+)
 from ....lowlevel import version
 from ....problem import crossed
 from ....tuning import algo as algos
@@ -59,7 +70,9 @@ def _row(site: Site, decision: Decision | None) -> Row:
     if decision.taken:
         scales = decision.fused and site.tail and site.tail.scales
         fusion = task.fusion
-        parts = {"scale": scales or Scale in fusion, "bias": Bias in fusion}
+        parts = {"the norm before it": bool(fusion.only(PixelScale, PlaneScale).load)}
+        parts |= {"history": History in fusion, "scale": bool(scales) or Scale in fusion}
+        parts["bias"] = Bias in fusion
         parts |= {"residual": Residual in fusion, fusion.activation.name: Activation in fusion}
         parts["shortcut"] = Shortcut in fusion
         parts |= {"the activation's gradient": Gate in fusion, "statistics": Statistics in fusion}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from . import inductor
-from .nodes import aten, prims, value
+from .nodes import aten, is_pointwise, prims, value
 
 
 class Editor:
@@ -20,18 +21,19 @@ class Editor:
         self.left: dict[Node, bool] = {}  # the same, of the convolutions that Inductor runs
         self.successors: dict[Node, Node] = {}
 
-    def emit(self, target: Callable[..., Any], *arguments: Any) -> Node:
-        node = self.graph.call_function(target, map_arg(arguments, self._current))
-        node.meta["val"] = inductor.faked(target, *map_arg(node.args, value))
+    def emit(self, target: Callable[..., Any], *arguments: Any, **options: Any) -> Node:
+        node = self.graph.call_function(target, map_arg(arguments, self._current), options)
+        node.meta["val"] = inductor.faked(partial(target, **options), *map_arg(node.args, value))
         return node
 
     def _current(self, node: Node) -> Node:
         return self.successors.get(node, node)
 
     def drop_unread(self) -> None:
-        """The pads and concatenations whose readers now read something else."""
+        """The pads, concatenations and heads whose readers now read something else."""
         for node in reversed(self.graph.nodes):
-            if node.target in (aten.cat.default, aten.constant_pad_nd.default) and not node.users:
+            is_joining = node.target in (aten.cat.default, aten.constant_pad_nd.default)
+            if (is_joining or is_pointwise(node)) and not (node.users or inductor.mutates(node)):
                 self.graph.erase_node(node)
 
     def cast(self, node: Node, dtype: torch.dtype) -> Node:

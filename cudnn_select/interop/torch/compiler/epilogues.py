@@ -51,7 +51,8 @@ class _Sharing:
     def __init__(self, graph: Graph, sites: list[Site]) -> None:
         self.place = {node: i for i, node in enumerate(graph.nodes)}
         self.writes = [self.place[node] for node in graph.nodes if inductor.mutates(node)]
-        self.stored = {node for node in graph.nodes if is_stored(node)}
+        self.roots = {site.head.root for site in sites if site.head}
+        self.stored = {node for node in graph.nodes if is_stored(node)} | self.roots
         self.claimed = {site.x for site in sites if site.source}
         self.scalable = {site: _is_scalable(site) for site in sites}
 
@@ -95,6 +96,8 @@ class _Sharing:
             site.extra_share = share_of(tail.end, self.claimed, self.place)
         elif tail.covered or site.bias or site.crops:
             site.share = share_of(tail.end, self.claimed, self.place)
+            if tail.end in self.roots:  # a kernel of Inductor's would have to write it out
+                site.share = max(site.share, 0.5)
         if not (site.share or site.extra_share):
             self.claimed.difference_update(tail.covered)
             site.tail = site.extra = None

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ....fusion import OutputPitch, Pitch, Statistics
+from ....fusion import Bias, OutputPitch, Pitch, Statistics
 from ....problem import dense_strides
 from ..runner import operator_of
 from ..task import Task, Tensor
@@ -183,6 +183,11 @@ def _lower_site(inputs: list[Any], text: str, last: bool, *_: Any) -> Any:
     strides = dense_strides((n, pitch.channels if pitch else channels, *space), last)
     layout = ir.FixedLayout(like.device, like.dtype, size, list(strides))
     first = ir.ExternKernel.realize_input(inputs[0]) if Pitch in fusion else _dense(inputs[0], last)
+    expand: Any = lowering.expand
+    inputs = list(inputs)
+    for place, operand in enumerate(fusion.operands, 2 + (Bias in fusion)):
+        if operand.per == "plane":
+            inputs[place] = expand(inputs[place], first.get_size()[:2])
     dense = [first, *(_dense(each, last) for each in inputs[1:])]
     if statistics := fusion.get(Statistics):
         shape, empty = [2, statistics.samples(n), channels], lowering.lowerings[_EMPTY]

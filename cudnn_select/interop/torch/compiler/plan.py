@@ -32,9 +32,19 @@ class Decision:
     site: Site
     task: Task
     verdict: Verdict
-    fused: bool  # whether it does the site's tail
+    share: float  # of the site's tail, if it does that
+    extra: Op | None
     taken: bool = False
     reason: str = ""
+
+    @property
+    def fused(self) -> bool:
+        return bool(self.share)
+
+    def absorbs(self, *ops: Op) -> bool:
+        """Whether it is ours, and does these with no kernel of their own."""
+        winner = registry.known(self.verdict.remark)
+        return self.taken and winner is not None and all(map(winner.absorbs, ops))
 
     @property
     def channels_last(self) -> bool:
@@ -53,14 +63,20 @@ class Planner:
         self.orders: dict[str, bool] = {}
 
     def _judged(
-        self, site: Site, last: bool, sliced: bool, share: float, extra: Op | None = None
+        self,
+        site: Site,
+        last: bool,
+        sliced: bool,
+        share: float,
+        extra: Op | None = None,
+        headed: bool = False,
     ) -> Decision:
-        case = _case(site, last, sliced, share, extra)
+        case = _case(site, last, sliced, share, extra, headed)
         verdict = case.verdict(_is_first(site, case))
         if not verdict.final:
             self.provisional.append(case)
         reason = (_MARGIN if self._replayed else _BY_THE_CLOCK).objection([verdict])
-        return Decision(site, case.runner.task, verdict, bool(share), not reason, reason)
+        return Decision(site, case.runner.task, verdict, share, extra, not reason, reason)
 
     def _fused_or_bare(self, site: Site, last: bool, sliced: bool) -> Decision:
         """If the tail costs Inductor a whole pass, a bare pass of ours cannot do better."""
@@ -74,15 +90,18 @@ class Planner:
         if not (last and site.extra):
             return self._fused_or_bare(site, last, sliced)
         extended = self._judged(site, last, sliced, site.extra_share, site.extra)
-        winner = registry.known(extended.verdict.remark)
-        if extended.taken and winner and not winner.rewrites and winner.solver.absorbs(site.extra):
+        if extended.absorbs(site.extra):
             return extended
         return max(self._fused_or_bare(site, last, sliced), extended, key=_saving)
 
     def _best(self, site: Site, last: bool) -> Decision:
         """cuDNN is slower on a slice of channels, at times by more than their copy costs."""
         ways = (True, False) if site.within and last else (False,)
-        return max((self._extended_or_not(site, last, sliced) for sliced in ways), key=_saving)
+        best = max((self._extended_or_not(site, last, sliced) for sliced in ways), key=_saving)
+        if site.head and last and best.absorbs(*site.head.ops):
+            headed = self._judged(site, last, False, best.share, best.extra, headed=True)
+            return max(best, headed, key=_saving) if headed.absorbs(*site.head.ops) else best
+        return best
 
     def plan(
         self, graph: Graph, sites: list[Site], may_reorder: bool, given: Mapping[str, bool]
@@ -108,7 +127,9 @@ class Planner:
         return _with_ties([self._best(site, theirs[site]) for site in sites])
 
 
-def _case(site: Site, last: bool, sliced: bool, share: float, extra: Op | None) -> Case:
+def _case(
+    site: Site, last: bool, sliced: bool, share: float, extra: Op | None, headed: bool = False
+) -> Case:
     """With a `share`, it does the site's tail."""
     assert site.task
     task = site.task.with_spec(channels_last=last)
@@ -117,7 +138,8 @@ def _case(site: Site, last: bool, sliced: bool, share: float, extra: Op | None) 
     settle = precision.at_any_size if site.is_symbolic else precision.like_pytorch
     # The evidence is of the bare pass, since that is all that PyTorch's operator runs.
     task = site.widened(task._replace(tf32=settle(site.task).tf32), sliced)
-    spec = site.task.spec if site.padding else None
+    task = site.headed(task) if headed else task
+    spec = site.task.spec if site.padding or headed else None
     return Case(runner_for(task), Baseline(site.channels_last, share, site.copies(task), spec))
 
 

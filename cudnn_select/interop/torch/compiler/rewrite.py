@@ -23,7 +23,7 @@ from .operands import (
 )
 from .plan import Decision
 from .rules import borders, concatenation, reflections
-from .sites import GRADIENTS, Site, can_move
+from .sites import GRADIENTS, Site, can_move, is_headed
 
 _STEPS = {name: getattr(aten, name).Tensor for name in ("add", "sub", "mul", "div")}
 
@@ -60,8 +60,12 @@ def _replace(editor: Editor, decision: Decision) -> Node:
     inputs: list[Node | None] = list(site.inputs)
     like = {"backward_data": site.x, "backward_filter": site.w}.get(site.pass_)
     with editor.graph.inserting_before(old):
+        w, bias, gain = _folded(editor, decision) if tail else (inputs[1], None, None)
+        inputs[1:] = w, bias
+        if site.head and is_headed(task):
+            inputs = [site.head.root, w, bias, *site.head.operands(editor)]
         if tail:
-            inputs[1:] = *_folded(editor, decision), tail.residual, tail.operand
+            inputs += gain, tail.residual, tail.operand
         present = [each for each in inputs if each]
         says_last = is_last(value(old))
         new = ours = editor.emit(operators().site, present, task.text, last, like, says_last)
@@ -98,6 +102,8 @@ def _join(editor: Editor, nodes: dict[Decision, Node]) -> Iterator[tuple[Site, s
         if decision.taken and site.within and Pitch in decision.task.fusion:
             slices.setdefault(site.within, []).append(node)
             yield site, concatenation.SHARED
+        elif decision.taken and is_headed(decision.task):
+            continue
         elif last and site.pass_ == "forward" and concatenation.join_history(editor, node):
             yield site, concatenation.HISTORY
         elif site.pass_ == "forward" and reflections.join(editor, node):

@@ -10,13 +10,17 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from ....candidates.winograd.solver import is_wide
+from ....errors import ArgumentError, ArgumentTypeError
 from ....fusion import Fusion, Op, Pitch
 from ....problem import Padding
 from .. import private
 from ..calls import per_axis
+from ..runner import runner_for
 from ..task import DTYPES, Settings, Spec, Task, dtype_name
 from . import inductor
 from .epilogues import attach
+from .heads import Head, head_of, is_normalised
 from .nodes import aten, fuses, is_last, is_symbolic, sizes, value
 from .rules import borders, concatenation
 from .tails import Tail
@@ -46,6 +50,7 @@ class Site:
     crops: list[Node] = field(default_factory=list)
     padding: Padding = ()
     within: Node | None = None  # a concatenation whose first channels x is
+    head: Head | None = None  # where Winograd may run
 
     @property
     def inputs(self) -> tuple[Node, Node]:
@@ -86,11 +91,25 @@ class Site:
             task = task._replace(fusion=Fusion(task.fusion.store, (pitch,)))
         return task
 
+    def headed(self, task: Task) -> Task:
+        """A widened task that also does the head."""
+        assert self.head
+        assert self.task
+        (before, after), *others = self.padding or ((n, n) for n in self.task.spec.padding)
+        padding = (before + self.head.frames, after), *others
+        task = task.with_spec(x_shape=sizes(value(self.head.root)), padding=padding)
+        return task._replace(fusion=Fusion(task.fusion.store, self.head.ops))
+
     def copies(self, task: Task) -> float:
         """What a widened task spares Inductor on its input, in passes over its result."""
         is_copied = Pitch in task.fusion or (self.source and not fuses(self.source))
+        passes = self.head.passes if self.head and is_headed(task) else float(bool(is_copied))
         k, c = task.spec.w_shape[:2]
-        return c * task.spec.groups * prod(task.spec.stride) / k if is_copied else 0
+        return passes * c * task.spec.groups * prod(task.spec.stride) / k
+
+
+def is_headed(task: Task) -> bool:
+    return bool(task.fusion.without(Pitch).load)
 
 
 def _stated(site: Site, layout_opt: bool, settings: Settings) -> Task | str:
@@ -131,7 +150,7 @@ def _stated(site: Site, layout_opt: bool, settings: Settings) -> Task | str:
         device,
         tf32 and x.dtype == torch.float32,
         False,
-        settings,
+        settings._replace(allow_transforms=bool(settings.allow_transforms)),
     )
 
 
@@ -150,6 +169,23 @@ def can_move(graph: Graph, sites: list[Site]) -> bool:
     return not any(inductor.mutates(node) and node < sites[-1].node for node in graph.nodes)
 
 
+def _admit_winograd(site: Site, allow_transforms: bool | None, movable: bool) -> None:
+    task = site.task
+    assert task
+    try:
+        p = runner_for(task.with_spec(channels_last=True)).binding.problem
+    except (ArgumentError, ArgumentTypeError):  # the planner says why
+        return
+    if not is_wide(p):
+        return
+    x, planes = site.inputs[0], prod(task.spec.x_shape[:2])
+    if allow_transforms is None and task.dtype == "bfloat16" and is_normalised(x, planes):
+        site.task = task = task._replace(settings=task.settings._replace(allow_transforms=True))
+    takes_transforms = task.settings.allow_transforms or not task.settings.strict_nan
+    if takes_transforms and movable and not task.spec.transposed:
+        site.head = head_of(x)
+
+
 def sites_of(graph: Graph, layout_opt: bool, settings: Settings) -> list[Site]:
     sites = list(_bare_sites(graph))
     for site in sites:
@@ -160,6 +196,8 @@ def sites_of(graph: Graph, layout_opt: bool, settings: Settings) -> list[Site]:
         for site in forward:
             borders.widen(site)
         concatenation.widen(graph, forward)
+    for site in forward:
+        _admit_winograd(site, settings.allow_transforms, movable)
     with_tails = [site for site in sites if site.task and site.pass_ != "backward_filter"]
     attach(graph, with_tails, movable)
     return sites

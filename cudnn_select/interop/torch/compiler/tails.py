@@ -123,6 +123,28 @@ def _activated(tail: Tail, dtype: torch.dtype, place: Mapping[Node, int]) -> Tai
     return found
 
 
+def activation_before(
+    end: Node, dtype: torch.dtype
+) -> tuple[Node, ActivationArgument, list[Node]] | None:
+    """The input of the activation whose value `end` is, which it is, and its nodes."""
+    needed, parts = {end}, list[Node]()
+    while needed and len(parts) < _MOST_PARTS:
+        node = max(needed)
+        if name_of(node) not in _PARTS or not keeps_precision(node, dtype):
+            break
+        parts.insert(0, node)
+        needed = needed - {node} | set(node.all_input_nodes)
+        dtypes = [getattr(value(each), "dtype", torch.bool) for each in (end, *needed)]
+        if len(needed) == 1 and name_of(node) != CAST and all(d.is_floating_point for d in dtypes):
+            with inductor.on_real_tensors():
+                known = {max(needed): torch.from_numpy(_probe())}
+                for each in parts:
+                    known[each] = _evaluated(each, known)
+                if name := _identified(known[end].numpy()):
+                    return max(needed), name, parts
+    return None
+
+
 def _is_per_channel(tensor: Any, result: Any) -> bool:
     shape = [1] * (result.dim() - tensor.dim()) + list(map(str, tensor.shape))
     wanted = [1, result.shape[1]] + [1] * (result.dim() - 2)

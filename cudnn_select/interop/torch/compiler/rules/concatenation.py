@@ -121,6 +121,14 @@ def share(editor: Editor, users_by_whole: Mapping[Node, Sequence[Node]]) -> None
             user.update_arg(0, [prefixes[value(given[0]).shape[1]], *given[1:]])
 
 
+def history_of(x: Node) -> tuple[Node, Node] | None:
+    """The earlier frames of a clip and its own, if they are joined for a single reader."""
+    if value(x).dim() != 5 or _axis(x) != 2 or len(x.users) > 1:
+        return None
+    parts: Any = x.args[0]
+    return (parts[0], parts[1]) if len(parts) == 2 else None
+
+
 def join_history(editor: Editor, convolution: Node) -> bool:
     """For a forward pass in channels last, ours or Inductor's. Says whether it reads such."""
     x = convolution.all_input_nodes[0]
