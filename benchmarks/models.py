@@ -11,7 +11,7 @@ import itertools
 import json
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -25,7 +25,7 @@ from cudnn_select.text import aligned
 
 SIDES: dict[str, Callable[[Any], Any]] = {
     "eager": lambda model: model,
-    "accelerate": accelerate,
+    "accelerate": lambda model: accelerate(model, model_budget=None),
     "inductor": torch.compile,
     "backend": lambda model: torch.compile(model, backend=backend()),
 }
@@ -98,7 +98,7 @@ class Side:
         return graph.replay
 
 
-def race(steps: dict[str, Callable[[], None]], way: str) -> dict[str, Figures]:
+def race(steps: Mapping[str, Callable[[], None]], way: str) -> dict[str, Figures]:
     """A gain is taken within each round, since the host's speed drifts."""
     counts = {name: max(3, round(ROUND / seconds(step, 2))) for name, step in steps.items()}
     rounds = [
@@ -113,7 +113,9 @@ def race(steps: dict[str, Callable[[], None]], way: str) -> dict[str, Figures]:
     return figures
 
 
-def build(job: Job, names: list[str]) -> dict[str, Side]:
+def build(
+    job: Job, names: list[str], ways: Mapping[str, Callable[[Any], Any]] = SIDES
+) -> dict[str, Side]:
     torch.manual_seed(0)
     dtype = torch.float32 if job.trains else job.dtype
     model, x = job.build().to("cuda", dtype), torch.rand(job.shape, device="cuda", dtype=dtype)
@@ -123,7 +125,7 @@ def build(job: Job, names: list[str]) -> dict[str, Side]:
     model = model if job.trains else model.eval()
     if isinstance(model, WanStep):
         model.prime(x)
-    return {name: Side(SIDES[name](copy.deepcopy(model)), x, job) for name in names}
+    return {name: Side(ways[name](copy.deepcopy(model)), x, job) for name in names}
 
 
 def start(sides: dict[str, Side]) -> None:

@@ -95,7 +95,7 @@ def difference(ours: Any, theirs: Any) -> float:
 def error_over_pytorchs(exercise: Exercise, ours: Any) -> float:
     """Each against PyTorch's result in the next wider dtype."""
     wider = torch.float32 if exercise.problem.number.narrow else torch.float64
-    with torch.backends.cudnn.flags(enabled=True, benchmark=False):  # type: ignore[no-untyped-call]
+    with torch.backends.cudnn.flags(enabled=True, benchmark=False):
         exact = torch_call(exercise, wider)()
     return difference(as_tensor(exercise, ours), exact) / difference(torch_call(exercise)(), exact)
 

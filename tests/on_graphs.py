@@ -11,6 +11,7 @@ from torch.fx import Interpreter
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from cudnn_select.fusion import Bias, Residual
+from cudnn_select.interop.torch.budget import Budget
 from cudnn_select.interop.torch.compiler import plan, rewrite, sites
 from cudnn_select.interop.torch.runner import operator_of
 from cudnn_select.interop.torch.task import Settings, Task
@@ -28,7 +29,7 @@ class Graph:
     """`times` gives their and our (device, host) microseconds for a task."""
 
     def __init__(self, function, inputs, times=always_won, replayed=False, **settings):
-        def verdict(case, first):
+        def verdict(case, first, seconds=None):
             theirs, ours = (
                 Timing(*(MICROSECOND * each for each in side)) for side in times(case.runner.task)
             )
@@ -45,7 +46,7 @@ class Graph:
                 self.module = make_fx(function, select_decomp_table())(*fakes)
             graph = self.module.graph
             found = sites.sites_of(graph, False, Settings(**settings))
-            self.decisions = plan.Planner(replayed).plan(graph, found, True, {})
+            self.decisions = plan.Planner(replayed, Budget(None)).plan(graph, found, True, {})
             if taken := [each for each in self.decisions if each.taken]:
                 rewrite.rewrite(graph, self.decisions, None)
         self.tasks = [each.task for each in taken]

@@ -47,13 +47,14 @@ def _stand_in(patch):
 
 def forget():
     """As a new process would, but for what is stored."""
-    from cudnn_select.interop.torch import precision, runner
+    from cudnn_select.interop.torch import precision, runner, verdicts
     from cudnn_select.interop.torch.compiler import launches, records
     from cudnn_select.interop.torch.eager import functional, routes
 
     for each in (functional._routes, routes.FUNCTIONS_SEEN, runner._runners, launches._known):
         each.clear()
-    precision._settled.clear()
+    for each in (precision._settled, verdicts._disturbed, routes._paces):
+        each.clear()
     records._records.clear()
     torch.compiler.reset()
 
@@ -87,22 +88,40 @@ def launches(patch):
 
 
 def rig(request, monkeypatch):
-    """Ours wins unless a test sets `wins`. It lists the `races` and what we `ran`."""
-    from cudnn_select.interop.torch import comparison
+    """Ours wins unless a test sets `wins`. It lists the `races` and what we `ran`.
+
+    Unless it calls `as_shipped`, each layer and each size is judged at its first call.
+    """
+    from cudnn_select.interop.torch import comparison, payback
+    from cudnn_select.interop.torch.eager import hooks, routes
 
     if DEVICE == "cpu":
         request.getfixturevalue("cpu")
         _stand_in(monkeypatch)
     rig = SimpleNamespace(races=[], ran=launches(monkeypatch), wins=lambda problem: True)
+    rig.disturbed, shipped = False, (routes._is_better_later, payback.SET_UP, hooks.Budget)
 
-    def race(calls, searched):
+    def as_shipped():
+        routes._is_better_later, payback.SET_UP, hooks.Budget = shipped
+
+    def without_an_end(seconds, *rest):
+        shipped[2](seconds, *rest)
+        return shipped[2](None)
+
+    rig.as_shipped = as_shipped
+    monkeypatch.setattr(routes, "_is_better_later", lambda *_: False)
+    monkeypatch.setattr(payback, "SET_UP", 0)
+    monkeypatch.setattr(hooks, "Budget", without_an_end)
+
+    def race(calls):
         before = len(rig.ran)
         for call in calls.values():
             call()
         (problem,), rig.ran[before:] = rig.ran[before:], []
         rig.races.append(problem)
         mine = Timing(1e-4 if rig.wins(problem) else 3e-3, 1e-5)
-        return {name: mine if name == "ours" else Timing(1e-3, 1e-5) for name in calls}
+        times = {name: mine if name == "ours" else Timing(1e-3, 1e-5) for name in calls}
+        return times, rig.disturbed
 
     monkeypatch.setattr(comparison, "race", race)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
@@ -144,4 +163,4 @@ def accelerated(plain, **options):
 
 
 def who_runs(model=None):
-    return [tuple(line.split()[:3:2]) for line in ours.report(model).splitlines()[1:]]
+    return [(layer, row.runs) for row in ours.decisions(model) for layer in row.layers]

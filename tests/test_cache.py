@@ -18,9 +18,10 @@ from reference import having
 
 from cudnn_select import Cache, CudnnSelectWarning
 from cudnn_select.candidates.builder import PlanKey
+from cudnn_select.errors import ArgumentError
 from cudnn_select.tuning.cache import shared_cache
 from cudnn_select.tuning.ranking import Effort, Ranking
-from cudnn_select.tuning.store import neighbours, plans
+from cudnn_select.tuning.store import exports, neighbours, plans
 from cudnn_select.tuning.store.format1 import problem_from_json, problem_to_json
 from cudnn_select.tuning.store.plans import Plans
 
@@ -70,7 +71,7 @@ def test_a_lesser_search_neither_replaces_nor_passes_for_a_fuller_one(tmp_path):
         ('"workspace": 512', '"workspace": "512"', r"got `str` - at .*workspace"),
         ('"n": 1', '"n": 2', "does not match"),
         ('"size": [9, 10]', '"size": [9]', "not a convolution"),
-        ("{", "[" * 100_000, "nested too deeply"),
+        ("{", "[" * 100_000, "recursion depth"),
     ],
     ids=lambda value: value[:12],
 )
@@ -241,3 +242,46 @@ def test_the_folder_of_compiled_plans_is_bounded(tmp_path, monkeypatch):
     found = [bool(Plans(tmp_path).load(each)) for each in keys]
     assert found == sorted(found)
     assert 6 <= sum(found) <= 8
+
+
+def test_an_import_refuses_a_subject_that_is_no_digest_and_adds_nothing(tmp_path):
+    (cache := Cache(None)).put(key(), ranking())
+    data = json.loads(cache.export_text()) | {"log": [["../x", 1]]}
+    (file := tmp_path / "all.json").write_text(json.dumps(data))
+    with pytest.raises(ArgumentError, match=r"\$.log\[0\]"):
+        Cache(tmp_path / "cache").merge(file)
+    assert not (tmp_path / "cache").exists()
+
+
+def test_an_import_stops_at_its_limit_and_says_when_memory_is_short(tmp_path, monkeypatch):
+    def starve(*_):
+        raise MemoryError
+
+    monkeypatch.setattr(exports, "_LARGEST", 2**21)
+    with pytest.raises(ArgumentError, match="larger than 2 MiB"):
+        Cache(None).merge("/dev/zero")
+    monkeypatch.setattr(exports, "read_at_most", starve)
+    with pytest.raises(ArgumentError, match="too little memory"):
+        Cache(None).merge("/dev/zero")
+
+
+def test_the_index_has_one_line_for_a_search_however_many_processes_are_live(tmp_path):
+    caches = [Cache(tmp_path) for _ in range(3)]
+    for n, writer in enumerate(caches, 1):
+        writer.put(key(n), ranking())
+        assert all(each.lender(key(9), ANY) for each in caches)
+    assert len((tmp_path / "layers.index").read_text().splitlines()) == 3
+
+
+def test_a_read_only_cache_without_an_index_is_read_only_so_long(tmp_path, monkeypatch):
+    for n in range(1, 6):
+        Cache(tmp_path).put(key(n), ranking())
+    (tmp_path / "layers.index").unlink()
+    read, line = [], neighbours._line
+    monkeypatch.setattr(neighbours, "_line", lambda folder: read.append(folder) or line(folder))
+    monkeypatch.setattr(neighbours, "_PATIENCE", 0)
+    monkeypatch.setattr(neighbours.os, "access", lambda *_: False)
+    with pytest.warns(CudnnSelectWarning, match="read-only"):
+        assert Cache(tmp_path).lender(key(9), ANY)
+    assert len(read) == 1
+    assert Cache(tmp_path).get(key(5), ANY)

@@ -146,7 +146,7 @@ def test_a_later_process_checks_again_only_what_has_failed(cpu, tmp_path, monkey
     failed = sum("WRONG" in trial.notes for trial in first.ranking)
     assert (second, checks(cpu), cpu.launched.count(first.name)) == (first, failed, 2)
     assert second.name != name
-    for path in (tmp_path / "log").iterdir():
+    for path in (tmp_path / "checks").iterdir():
         path.write_bytes(path.read_bytes().replace(b"null", b"nu"))
     monkeypatch.setattr(gate, "_THIS_PROCESS", "third")
     assert case.check(layer_for(SMALL, algo="heuristic", cache=Cache(tmp_path))) == first
@@ -180,7 +180,7 @@ def test_a_verdict_covers_only_the_program_that_was_checked(cpu, tmp_path, monke
 def test_a_stored_winner_that_only_an_earlier_check_has_seen_is_checked_again(cpu, tmp_path):
     case, options = Case(SMALL), {"time_budget": 0.02}
     winner = case.check(layer_for(SMALL, cache=Cache(tmp_path), **options)).name
-    shutil.rmtree(tmp_path / "log")
+    shutil.rmtree(tmp_path / "checks")
     cpu.fault = lambda config, _: off_by_an_edge if str(config) == winner else None
     choice = case.check(layer_for(SMALL, cache=Cache(tmp_path), **options))
     assert choice.source == "stored"

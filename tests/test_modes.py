@@ -127,8 +127,12 @@ def test_timed_stops_early_only_if_a_neighbours_leaders_hold(cpu, tuned):
     p = SMALL.replace(size=(8, 8))
     choice, _ = choose(cpu, p, cache=Cache(tuned))
     assert (choice.name, choice.source) == ("engine0", "timed")
-    assert len(choice.ranking) <= 4
+    assert sum(bool(trial.time) for trial in choice.ranking) <= 4 + 10
+    assert any(each.ranking.brief for each in Cache(tuned).entries())
     assert choose(cpu, p, cache=Cache(tuned))[0].source == "stored"
+
+    cudnns_first = choose(cpu, p, algo="heuristic")[0].name
+    assert next(trial for trial in choice.ranking if trial.name == cudnns_first).time
 
     fast = int(re.match(r"engine(\d+)", choose(cpu, algo="heuristic")[0].name)[1])
     cpu.seconds = by_work(fast)

@@ -97,11 +97,12 @@ def test_pickled_layers_of_0_2():
 
 def test_a_saved_accelerated_model_of_0_1():
     torch = pytest.importorskip("torch")
-    from cudnn_select.interop.torch import report
+
+    from cudnn_select.interop.torch import decisions
 
     saved = torch.load(RELEASED / "0.1/model.pt", weights_only=False)
     torch.testing.assert_close(saved["model"](saved["x"]), saved["y"])
-    assert [line.split()[0] for line in report(saved["model"]).splitlines()] == ["layer", "0", "2"]
+    assert [name for row in decisions(saved["model"]) for name in row.layers] == ["0", "2"]
 
 
 @pytest.mark.parametrize("file", ["model.pt", "resting_model.pt"])

@@ -303,7 +303,7 @@ def test_a_layer_that_lost_still_measures_other_inputs(rig):
 
 
 def test_a_large_input_is_measured_once_the_activations_are_gone(rig, monkeypatch):
-    monkeypatch.setattr("cudnn_select.interop.torch.eager.hooks._crowds", lambda _: True)
+    monkeypatch.setattr("cudnn_select.interop.torch.eager.routes._is_better_later", lambda *_: True)
     model, _ = accelerated(nn.Sequential(nn.Conv1d(4, 4, 1), nn.Conv1d(4, 4, 1), nn.Tanh()))
     during = []
     model[2].register_forward_hook(lambda *_: during.append(len(rig.races)))
@@ -376,7 +376,7 @@ def test_the_functions_take_a_policy(rig, tmp_path):
     x, w = floats(2, 4, 6), floats(4, 4, 3)
     assert_all_near([ours.conv1d(x, w, cache=Cache(tmp_path), **QUICK)], [F.conv1d(x, w)])
     assert len(rig.ran) == 1
-    assert any((tmp_path / "log").iterdir())
+    assert any((tmp_path / "checks").iterdir())
     with pytest.raises(ArgumentError, match="time_budget"):
         ours.conv1d(x, w, time_budget=-1)
     with pytest.raises(ArgumentTypeError, match="must be a Cache"):
@@ -389,7 +389,7 @@ def test_long_tuning_says_so(capsys, monkeypatch):
     monkeypatch.setattr(progress, "display", progress.Display())
     accelerated(nn.Conv1d(4, 4, 3))[0](floats(2, 4, 6))
     assert capsys.readouterr().err.startswith(
-        "cudnn_select: tuning pass 1, after 0 s: forward of x 2x4x6"
+        "cudnn_select: tuning pass 1 of at most 2, after 0 s: forward of x 2x4x6"
     )
 
 

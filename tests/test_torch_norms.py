@@ -103,7 +103,7 @@ def test_a_direct_call_is_ours_and_so_is_a_copy_of_the_model():
     model = copy.deepcopy(pair(nn.Sequential(Direct(), nn.GroupNorm(2, 4)))[0])
     for _ in range(2):
         assert not model(last(random(2, 4, 5, 3).float())).is_contiguous()
-    assert ours.report(model).count("channels last") == 2
+    assert [(row.layers, row.runs) for row in ours.decisions(model)] == [(("0", "1"), "ours")]
 
 
 def test_what_is_left_to_pytorch():

@@ -31,7 +31,7 @@ def test_a_converted_model_keeps_its_parameters_and_results():
     assert ours.accelerate(ours.accelerate(model)) is model
     assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
     assert list(model.state_dict()) == list(plain.state_dict())
-    assert [line.split()[0] for line in ours.report(model).splitlines()] == ["layer", "0", "1", "2"]
+    assert [row.layers for row in ours.decisions(model)] == [("0", "1", "2")]
 
     file = io.BytesIO()
     torch.save(model, file)
@@ -141,13 +141,16 @@ def test_we_are_alone_beside_inductors_thread_pool_but_beside_no_other_pool():
     assert done.stdout.split() == ["1", "True", "True", "True", "False"], done.stderr
 
 
-@pytest.mark.parametrize(("searched", "ours_"), [(None, 9), (2, 2.2), (50, 9)])
-def test_a_race_keeps_the_least_disturbed_times(monkeypatch, searched, ours_):
-    from cudnn_select.tuning.search.timer import Burst, Timing
-
-    runs = {"ours": (9, 30), "theirs": (40, 5)}
-    bursts = {name: [Burst(Timing(each, 1), 0, 1) for each in runs[name]] for name in runs}
+@pytest.mark.parametrize(("later", "disturbed"), [(5.1, False), (15, True)])
+def test_a_race_keeps_the_best_times_and_notices_if_most_are_far_off(monkeypatch, later, disturbed):
     from cudnn_select.interop.torch import comparison
+    from cudnn_select.tuning.search import disturbance, timer
 
-    monkeypatch.setattr(comparison.timer, "compare", lambda *_: bursts)
-    assert comparison.race({}, searched) == {"ours": (ours_, 1), "theirs": (5, 1)}
+    def runs(*times):
+        return [timer.Burst(timer.Timing(each, 1), 0, 1) for each in times]
+
+    rounds = {"ours": runs(9, 30, 9), "theirs": runs(later, 5, later)}
+    monkeypatch.setattr(timer, "compare", lambda *_: rounds)
+    monkeypatch.setattr(disturbance, "lost_seconds", lambda: 0)
+    monkeypatch.delenv(disturbance.VARIABLE)
+    assert comparison.race({}) == ({"ours": (9, 1), "theirs": (5, 1)}, disturbed)

@@ -47,8 +47,7 @@ def last(*shape, grad=False):
 
 
 def rules_of(model):
-    rows = (line.split(None, 6) for line in ours.report(model).splitlines())
-    return [row[6] for row in rows if row[2] == "rule"]
+    return [row.remark for row in ours.decisions(model) if row.runs == "rule" for _ in row.layers]
 
 
 def decoder():

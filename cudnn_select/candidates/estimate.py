@@ -24,6 +24,12 @@ def of_a_pass(size: float, builder: Builder) -> float:
     return _LAUNCH + _moving(size, builder)
 
 
+def limit(p: Problem, builder: Builder) -> float:
+    """What no direct sum beats. The best matrix products reach 0.8 of the peak."""
+    rate = 0.8 * builder.hardware.rate(p.dtype, builder.policy.allow_tf32)
+    return max(p.flops / rate, _moving(p.traffic, builder))
+
+
 def at_rate(p: Problem, share: float, builder: Builder) -> float:
     """A kernel without tensor cores that reaches this share of the peak."""
     arithmetic = p.flops / (share * builder.hardware.rate(p.number.sums, False))

@@ -67,10 +67,11 @@ def export(
     file: Annotated[Path | None, typer.Argument(help="Default: standard output.")] = None,
     cache: Folder = None,
 ) -> None:
-    """Write every stored search as one JSON file, without compiled code."""
+    """Write every stored search and verdict as one JSON file, without compiled code."""
     require_writable(file)
     opened = _open(cache)
-    if file is not None and file.is_file() and file.stat().st_size and not opened.entries():
+    is_empty = not (opened.entries() or any(opened.log.everything()))
+    if file is not None and file.is_file() and file.stat().st_size and is_empty:
         raise ArgumentError(
             f"there are no stored searches in {opened.path}; {file} is left as it is"
         )

@@ -8,10 +8,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
-import itertools
 import os
-from collections.abc import Callable, Collection
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from collections.abc import Callable, Collection, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from ..errors import InstallationError, OutOfMemoryError, UnsupportedError
@@ -25,6 +25,8 @@ OPTIONS = "--std=c++17", "-default-device"  # else NVRTC takes a generic lambda 
 _MOST_THREADS = 16
 _DYNAMIC_SHARED = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 _ALWAYS_ALLOWED = 48 * 1024
+
+_compiling: dict[tuple[str, int], threading.Lock] = {}
 
 
 def target(capability: int) -> str:
@@ -76,17 +78,34 @@ def _compiled(text: str, capability: int) -> bytes | str:
     return code
 
 
+def _code(text: str, capability: int) -> bytes | str:
+    """It waits for a thread that is at this text already."""
+    with _compiling.setdefault((text, capability), threading.Lock()):
+        return _compiled(text, capability)
+
+
+def compilers() -> ThreadPoolExecutor:
+    """Threads for `compile_aside`. They leave a core to their caller."""
+    return ThreadPoolExecutor(max(2, min(len(os.sched_getaffinity(0)) - 1, _MOST_THREADS)))
+
+
+def compile_aside(
+    pool: ThreadPoolExecutor, texts: Iterable[str], capability: int
+) -> list[Future[bytes | str]]:
+    return [pool.submit(_code, text, capability) for text in texts]
+
+
 def compile_together(texts: Collection[str], capability: int) -> None:
     """Compile side by side what will soon be loaded."""
-    threads = min(len(texts), len(os.sched_getaffinity(0)), _MOST_THREADS)
-    if threads > 1:
-        with once.setting_up(), ThreadPoolExecutor(threads) as pool:
-            list(pool.map(_compiled, texts, itertools.repeat(capability)))
+    if len(texts) > 1:
+        with once.setting_up(), compilers() as pool:
+            for each in compile_aside(pool, texts, capability):
+                each.result()
 
 
 @functools.cache
 def _module(text: str, device: int) -> int:
-    code = _compiled(text, hardware_of(device).capability)
+    code = _code(text, hardware_of(device).capability)
     if isinstance(code, str):
         raise UnsupportedError(f"its kernel does not compile: {code}")
     return int(cupy().cuda.driver.moduleLoadData(code))

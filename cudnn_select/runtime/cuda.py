@@ -12,6 +12,8 @@ _FORKED = (
     "CUDA cannot be used in a process that was forked after its parent used the GPU; "
     "start workers with multiprocessing's 'spawn' or 'forkserver' method"
 )
+BLOCKING = "CUDA_LAUNCH_BLOCKING"
+
 _module: Any = None
 _forked = False
 
@@ -45,6 +47,10 @@ def cupy() -> Any:
 def on_device(device: int) -> Any:
     """A context manager."""
     return cupy().cuda.Device(device)
+
+
+def launches_block() -> bool:
+    return os.environ.get(BLOCKING, "").strip() not in ("", "0")
 
 
 def driver_version() -> int:

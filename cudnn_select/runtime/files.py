@@ -19,6 +19,17 @@ def expanded(path: str | os.PathLike[str]) -> Path:
         raise ArgumentError(f"the path {path} names a home folder that does not exist") from None
 
 
+def read_at_most(path: Path, largest: int) -> bytearray:
+    """Raises ValueError for more. A pipe or a device does not say its size."""
+    data = bytearray()
+    with path.open("rb") as file:
+        while chunk := file.read(2**20):
+            data += chunk
+            if len(data) > largest:
+                raise ValueError(f"it is larger than {largest >> 20} MiB")
+    return data
+
+
 def write_whole(path: Path, content: str | bytes, mode: int = 0o666) -> None:
     """Write beside `path`, then rename. The name is unique across the hosts of a shared disk."""
     partial = path.with_name(f".{uuid.uuid4().hex}{PARTIAL}")

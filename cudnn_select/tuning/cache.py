@@ -21,13 +21,14 @@ from typing import Any
 
 import platformdirs
 
-from ..errors import ArgumentError, ArgumentTypeError, StorageError, warn_once
+from ..errors import ArgumentTypeError, StorageError, warn_once
 from ..policy import OFF
-from ..runtime.files import PARTIAL, expanded, write_whole
+from ..runtime.files import PARTIAL, expanded, read_at_most, write_whole
 from ..table import Table
 from .choice import Choice
 from .ranking import Effort, Ranking
-from .store.format1 import FORMAT, Entry, Key, LaterReleaseError, check_format
+from .store.exports import Export, entry_text, export_text
+from .store.format1 import FORMAT, Entry, Key, LaterReleaseError
 from .store.log import Log
 from .store.neighbours import Neighbours
 from .store.plans import Plans
@@ -37,7 +38,6 @@ _IN_MEMORY = 1024  # keys
 _LENDERS = 8  # of the nearest, that are looked at
 _FURTHEST = 256  # times the work; beyond that another size's winner says little
 _LARGEST_ENTRY = 2**24
-_LARGEST_EXPORT = 2**30
 _UNSAVED = "memory "
 
 _labelled: weakref.WeakValueDictionary[str, Cache] = weakref.WeakValueDictionary()
@@ -49,23 +49,6 @@ def _file_name(ranking: Ranking) -> str:
     reach = "finished" if effort.finished else f"{effort.seconds!r}s"
     limit = "unlimited" if effort.workspace_limit is None else f"{effort.workspace_limit}B"
     return f"v{FORMAT}-{kind}-{reach}-{limit}{'-frugal' if effort.frugal else ''}.json"
-
-
-def _read_json(path: Path, largest: int) -> Any:
-    if path.stat().st_size > largest:
-        raise ValueError(f"it is larger than {largest >> 20} MiB")
-    try:
-        return json.loads(path.read_bytes())
-    except RecursionError:
-        raise ValueError("it is nested too deeply") from None
-
-
-def _as_text(entry: Entry) -> str:
-    """JSON with one candidate a line."""
-    data = entry.to_json()
-    rows = ",\n".join(f"  {json.dumps(trial)}" for trial in data.pop("ranking"))
-    head = "".join(f" {json.dumps(name)}: {json.dumps(value)},\n" for name, value in data.items())
-    return f'{{\n{head} "ranking": [\n{rows}\n ]\n}}'
 
 
 class Cache:
@@ -82,7 +65,9 @@ class Cache:
         if path is not None and not isinstance(path, str | os.PathLike):
             raise ArgumentTypeError(f"a Cache takes a folder's path or None, not {path!r}")
         self.path = None if path is None else expanded(path).absolute()
-        self.plans, self.log = Plans(self.path), Log(self.path)
+        self.plans = Plans(self.path)
+        #: What frameworks have measured, and what the check has found on this machine.
+        self.log, self.checks = Log(self.path, "log"), Log(self.path, "checks")
         self._neighbours = Neighbours(self.path)
         #: Names it in compiled code, which can hold only text.
         self.label = str(self.path or _UNSAVED + uuid.uuid4().hex)
@@ -113,9 +98,7 @@ class Cache:
 
     def _best(self, digest: str, suffices: Callable[[Ranking], bool]) -> Entry | None:
         entries = (entry for entry in self._entries(digest, suffices) if suffices(entry.ranking))
-        return max(
-            entries, key=lambda e: (not e.ranking.brief, e.ranking.effort.merit), default=None
-        )
+        return max(entries, key=lambda entry: entry.ranking.merit, default=None)
 
     def get(self, key: Key, asked: Effort) -> Ranking | None:
         """The best stored search that was at least as thorough as `asked`."""
@@ -138,7 +121,8 @@ class Cache:
         entry = Entry(key, ranking)
         self._remember(entry)
         try:
-            self._write(entry)
+            if not ranking.disturbed:
+                self._write(entry)
         except OSError as error:
             message = f"cannot store choices in {self.path}: {error}; keeping them in memory"
             warn_once(f"write {self.path}", message)
@@ -155,7 +139,8 @@ class Cache:
         if self.path:
             folder = self.path / "choices" / entry.key.digest
             folder.mkdir(parents=True, exist_ok=True)
-            write_whole(folder / _file_name(entry.ranking), _as_text(entry) + "\n")
+            write_whole(folder / _file_name(entry.ranking), entry_text(entry) + "\n")
+            self._neighbours.index(entry.key.digest)
 
     @contextlib.contextmanager
     def _changing(self) -> Iterator[None]:
@@ -171,12 +156,12 @@ class Cache:
             return
         for path in map(folder.joinpath, names):
             try:
-                entry = Entry.from_json(_read_json(path, _LARGEST_ENTRY))
+                entry = Entry.from_json(json.loads(read_at_most(path, _LARGEST_ENTRY)))
                 if entry.key.digest != folder.name:
                     raise ValueError("its key does not match its folder")
             except (FileNotFoundError, LaterReleaseError):
                 continue  # cleared just now, or not for us
-            except (OSError, ValueError) as error:
+            except (OSError, ValueError, RecursionError) as error:
                 warn_once(f"read {path}", f"ignoring the stored choice {path}: {error}")
             else:
                 yield entry
@@ -188,46 +173,35 @@ class Cache:
     def entries(self) -> list[Entry]:
         """Every stored search."""
         found = [entry for known in self._memory.held() for entry in known.values()]
+        found = [entry for entry in found if not entry.ranking.disturbed]
         found += [entry for folder in self._folders() for entry in self._read_folder(folder)]
         return list({(e.key, _file_name(e.ranking)): e for e in found}.values())
 
     def export_text(self) -> str:
-        """Every stored search as one JSON document, without compiled code."""
-        entries = ",\n".join(map(_as_text, self.entries()))
-        return f'{{"format": {FORMAT}, "entries": [\n{entries}\n]}}\n'
+        """Every stored search and verdict as one JSON document, without compiled code."""
+        return export_text(self.entries(), self.log.everything())
 
     def merge(self, path: str | os.PathLike[str]) -> tuple[int, int]:
-        """Add an exported file's searches; return how many were new, and how many it holds.
+        """Add an exported file; return how many of its searches were new, and how many it holds.
 
         Nothing is added unless the whole file is sound. Candidates from it are checked again
         before they first run here.
         """
-        where = ""
-        try:
-            data = _read_json(Path(path), _LARGEST_EXPORT)
-            check_format(data)
-            if not isinstance(data.get("entries"), list):
-                raise ValueError("it has no list of entries")
-            entries = []
-            for number, item in enumerate(data["entries"], 1):
-                where = f", entry {number}"
-                with contextlib.suppress(LaterReleaseError):
-                    entries.append(Entry.from_json(item))
-        except (OSError, ValueError, TypeError) as error:
-            raise ArgumentError(f"cannot import {path}{where}: {error}") from error
-        added = 0
-        for entry in entries:
+        export, added = Export(path), 0
+        for entry in export.entries():
             effort = entry.ranking.effort
-            if not self.get(
-                entry.key, replace(effort, seconds=math.inf) if effort.finished else effort
-            ):
+            asked = replace(effort, seconds=math.inf) if effort.finished else effort
+            if (held := self.get(entry.key, asked)) is None or held.disturbed:
                 trials = tuple(replace(trial, checked=False) for trial in entry.ranking.trials)
                 entry = Entry(entry.key, replace(entry.ranking, trials=trials))
                 with self._changing():
                     self._write(entry)
                 self._remember(entry)
                 added += 1
-        return added, len(data["entries"])
+        for subject, line in export.log:
+            if line not in self.log.read(subject, object):
+                self.log.append(subject, line)
+        return added, export.count
 
     def clear(self) -> int:
         """Forget every choice, measurement and compiled plan; return how many searches went.
@@ -247,6 +221,7 @@ class Cache:
                 folder.rmdir()
         self.plans.clear()
         self.log.clear()
+        self.checks.clear()
         self._neighbours.clear()
         self.answers.clear()
         self._memory.clear()

@@ -22,7 +22,17 @@ class Display:
     def __init__(self) -> None:
         self._passes: set[str] = set()
         self._seconds, self._next_line, self._last_seen = 0.0, _QUIET_FOR, 0.0
-        self._is_drawn = False
+        self._is_drawn, self._total = False, 0
+
+    def expect(self, passes: int) -> None:
+        """At most so many more are to be tuned."""
+        self._start_afresh_after_a_pause()
+        self._total = len(self._passes) + passes
+
+    def _start_afresh_after_a_pause(self) -> None:
+        if time.monotonic() - self._last_seen > _PAUSE:
+            self._passes, self._seconds, self._next_line, self._total = set(), 0, _QUIET_FOR, 0
+        self._last_seen = time.monotonic()
 
     def erase(self) -> None:
         if self._is_drawn:
@@ -46,12 +56,11 @@ class Display:
     def tuning(self, problem: Problem) -> Iterator[None]:
         """For one of a model's many passes. Nothing is shown until they have taken a while."""
         began = time.monotonic()
-        if began - self._last_seen > _PAUSE:
-            self._passes, self._seconds, self._next_line = set(), 0, _QUIET_FOR
+        self._start_afresh_after_a_pause()
         self._passes.add(str(problem))
-        line = (
-            f"cudnn_select: tuning pass {len(self._passes)}, after {self._seconds:.0f} s: {problem}"
-        )
+        count = len(self._passes)
+        place = f"{count} of at most {self._total}" if count <= self._total else count
+        line = f"cudnn_select: tuning pass {place}, after {self._seconds:.0f} s: {problem}"
         is_due = self._seconds >= self._next_line and not _is_silenced()
         if is_due and not sys.stderr.isatty():
             print(line, file=sys.stderr, flush=True)

@@ -49,9 +49,12 @@ class Ranking:
     trials: tuple[Trial, ...]
     effort: Effort
     known: frozenset[str] = frozenset()  # the kinds of candidate that the search had
-    brief: bool = (
-        False  # it only confirmed a neighbour's leaders, so it has nothing to fall back on
-    )
+    brief: bool = False  # it only confirmed a neighbour's leaders, so it has little to fall back on
+    disturbed: bool = False  # so it serves this process alone
+
+    @property
+    def merit(self) -> tuple[object, ...]:
+        return not self.brief, self.effort.merit, len(self.known), not self.disturbed
 
     def covers(self, asked: Effort) -> bool:
         return self.effort.covers(asked) and not (

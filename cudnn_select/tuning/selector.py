@@ -75,7 +75,7 @@ class Selector:
         )
 
     def gate(self) -> Gate:
-        return Gate(self.problem, self.key, self.policy, self.cache.log)
+        return Gate(self.problem, self.key, self.policy, self.cache.checks)
 
     def executable(self, candidate: Candidate, p: Problem | None = None) -> Executable:
         """Raises UnsupportedError or CudnnError unless it can run within the policy."""

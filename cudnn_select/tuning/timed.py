@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ..candidates import registry
+from ..candidates.cudnn.ranking import as_cudnn_ranks
 from ..candidates.families import involving
 from ..errors import OutOfMemoryError, warn_once
 from ..problem import Problem
@@ -19,6 +20,7 @@ from .checking.scratch import GUARD
 from .plan import Plan
 from .ranking import Effort, Ranking, best_first
 from .search.bench import GpuBench
+from .search.disturbance import is_disturbed
 from .search.score import Search
 from .search.strategy import Strategy
 from .selector import Selector, warn_of_memory
@@ -30,6 +32,7 @@ SEARCHING = threading.RLock()
 
 _NEAR = 8  # the most by which a neighbour's work may differ, for its leaders to be trusted
 _LEADERS = 4
+_CUDNNS_FIRST = 10  # as many as PyTorch times
 _FAR_ABOVE = 8  # times our estimate of the best
 
 
@@ -92,13 +95,15 @@ def _all_that_fits(selector: Selector, effort: Effort) -> Plan | None:
 def _searched(selector: Selector, effort: Effort) -> Plan:
     p, near = selector.problem, None if effort.exhaustive else _near_search(selector, effort)
     with _strategy(selector, effort) as strategy:
-        search, ranking = strategy.search, None
+        search, ranking, disturbed = strategy.search, None, is_disturbed()
         if near:
             ranking = _if_its_leaders_hold(strategy, *near)
         if ranking is None:
             strategy.run()
             ranking = replace(search.finish(), known=registry.kinds())
-        if search.cut_short and max(1e-3, _FAR_ABOVE * strategy.estimate) < search.best < math.inf:
+        ranking = replace(ranking, disturbed=disturbed or is_disturbed(scattered=search.scattered))
+        is_far_off = max(1e-3, _FAR_ABOVE * strategy.estimate) < search.best < math.inf
+        if search.cut_short and is_far_off:
             warn_once(
                 "budget",
                 f"time_budget ended the search of the {p} at {format_time(search.best)} a call, "
@@ -127,8 +132,10 @@ def _near_search(selector: Selector, effort: Effort) -> tuple[Ranking, float] | 
 
 def _if_its_leaders_hold(strategy: Strategy, near: Ranking, ratio: float) -> Ranking | None:
     search, theirs = strategy.search, [trial for trial in near.trials if not trial.dropped]
+    p, builder = strategy.problem, strategy.builder
     leaders = (registry.known(t.name) for t in theirs if t.cost < 1.5 * theirs[0].cost)
     strategy.attempt_each(strategy.precompiled(filter(None, leaders)), _LEADERS)
+    strategy.attempt_each(strategy.precompiled(as_cudnn_ranks(p, builder)), _CUDNNS_FIRST)
     # Smaller problems fill the GPU less well.
     expected = 1.2 * theirs[0].cost * ratio ** (1 if ratio > 1 else 0.75) + 2e-6
     ranking = search.finish() if search.best <= expected else None
@@ -148,10 +155,12 @@ def _topped_up(selector: Selector, old: Ranking, asked: Effort) -> Ranking:
     if not (newcomers := list(involving(kinds, p, builder, best))):
         return old
     with _strategy(selector, replace(asked, exhaustive=False)) as strategy:
+        disturbed = old.disturbed or is_disturbed()
         strategy.attempt_each(filter(None, (registry.known(t.name) for t in standing)), 1)
         strategy.compile_ahead(newcomers)
         strategy.attempt_each(newcomers)
         winner, *others = (new := strategy.search.finish()).trials
+        disturbed = disturbed or is_disturbed(scattered=strategy.search.scattered)
     if strategy.search.starved or new.effort.room < asked.room:
         raise OutOfMemoryError("the search ran short of memory")
     if winner.dropped:
@@ -159,4 +168,4 @@ def _topped_up(selector: Selector, old: Ranking, asked: Effort) -> Ranking:
     others += [trial for trial in trials if trial.name not in strategy.search.trials]
     ordered = best_first(t for t in others if not t.dropped) + [t for t in others if t.dropped]
     effort = replace(old.effort, workspace_limit=asked.workspace_limit, frugal=asked.frugal)
-    return replace(old, trials=(winner, *ordered), effort=effort)
+    return replace(old, trials=(winner, *ordered), effort=effort, disturbed=disturbed)

@@ -71,7 +71,7 @@ def test_imported_choices_are_checked_before_they_run(tmp_path, searches):
     choice = case.check(layer_for(case.p, cache=there, time_budget=0.05))
     assert choice.source == "stored"
     assert next(trial for trial in choice.ranking if trial.name == choice.name).checked
-    assert list((there.path / "log").iterdir())
+    assert list((there.path / "checks").iterdir())
     assert len(searches) == 1
 
 

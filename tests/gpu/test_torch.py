@@ -139,7 +139,7 @@ def test_an_accelerated_model_trains_copies_saves_and_compiles(models):
     assert all(parameter.grad is None for parameter in model.parameters())
     checkpointed.sum().backward()
     assert torch.equal(state, torch.cuda.get_rng_state())
-    assert [line.split()[0] for line in ours.report(model).splitlines()] == ["layer", "0", "3"]
+    assert [row.layers for row in ours.decisions(model)] == [("0",), ("3",)]
     assert "not measured" not in ours.report(model)
 
     file = io.BytesIO()
@@ -173,7 +173,7 @@ def test_dispatch_modes_see_the_convolution(through, our_launches, monkeypatch):
     monkeypatch.setattr("cudnn_select.interop.torch.verdicts.Margin.ties", lambda *_: True)
     layer, x = nn.Conv2d(3, 4, 3, bias=False).cuda().double(), random(2, 3, 8, 8)
     model = (
-        ours.accelerate(layer)
+        ours.accelerate(layer, model_budget=None)
         if through == "accelerate"
         else lambda x: ours.conv2d(x, layer.weight)
     )

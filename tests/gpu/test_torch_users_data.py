@@ -8,8 +8,21 @@ from cudnn_select.interop import ndimage, signal
 
 pytestmark = pytest.mark.gpu
 
+
+class Twice(nn.Module):
+    """PyTorch runs an accelerated model's first call."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = ours.accelerate(model, time_budget=0.2, model_budget=None)
+
+    def forward(self, *inputs):
+        self.model(*inputs)
+        return self.model(*inputs)
+
+
 WAYS = {
-    "accelerate": lambda model: ours.accelerate(model, time_budget=0.2),
+    "accelerate": Twice,
     "back end": lambda model: torch.compile(model, backend=ours.backend(time_budget=0.2)),
 }
 each_way = pytest.mark.parametrize("way", WAYS)
@@ -34,7 +47,9 @@ class Filter(nn.Module):
 
 
 def is_ours(model):
-    return " ours " in ours.report(model).partition("\n")[2]
+    return any(
+        row.runs == "ours" and "next call" not in row.remark for row in ours.decisions(model)
+    )
 
 
 @each_way

@@ -2,8 +2,9 @@
 
 A call of PyTorch's (`calls.py`) becomes a `Task` (`task.py`) for each pass, which a `Runner`
 (`runner.py`) launches through a plan. `comparison.py` times it against PyTorch's own, `verdicts.py`
-keeps the result and says whether ours is worth it, and `precision.py` settles TF32. `eager/` and
-`compiler/` are the two ways in, and `reports.py` shows what they decided.
+keeps the result and says whether ours is worth it, and `precision.py` settles TF32. `budget.py`
+says what is measured first, and `payback.py` when a new size is. `eager/` and `compiler/` are the
+two ways in, and `reports.py` shows what they decided.
 """
 
 from .compiler.backend import backend
@@ -16,9 +17,10 @@ from .eager.functional import (
     conv_transpose3d,
 )
 from .eager.models import accelerate, restore, trial
-from .reports import report
+from .reports import Decision, decisions, report
 
 __all__ = [
+    "Decision",
     "accelerate",
     "backend",
     "conv1d",
@@ -27,6 +29,7 @@ __all__ = [
     "conv_transpose1d",
     "conv_transpose2d",
     "conv_transpose3d",
+    "decisions",
     "report",
     "restore",
     "trial",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -41,6 +41,26 @@ def pytorchs(x: Tensor, w: Tensor, bias: Tensor | None, a: Arguments) -> Tensor:
     return function(x, w, bias, a.stride, a.padding, a.dilation, a.groups)
 
 
+def ordinary_call(
+    input: Any, weight: Any, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1,
+    groups: Any = 1,
+) -> tuple[Any, ...]:  # fmt: skip
+    return input, weight, bias, stride, padding, dilation, groups, 0
+
+
+def _transposed_call(
+    input: Any, weight: Any, bias: Any = None, stride: Any = 1, padding: Any = 0,
+    output_padding: Any = 0, groups: Any = 1, dilation: Any = 1,
+) -> tuple[Any, ...]:  # fmt: skip
+    return input, weight, bias, stride, padding, dilation, groups, output_padding
+
+
+def arguments_of(rank: int, transposed: bool, args: Any, kwargs: Any) -> tuple[Any, Any, Any, Any]:
+    """Of a call of PyTorch's function: its three tensors, and the `Arguments` as a plain tuple."""
+    x, w, bias, *rest = (_transposed_call if transposed else ordinary_call)(*args, **kwargs)
+    return x, w, bias, (rank, transposed, *rest)
+
+
 def kind_of(x: Tensor, w: Tensor, bias: Tensor | None, rest: object) -> object:
     """All that a route takes for granted, in one flat tuple, which is the quickest to hash."""
     return (
@@ -67,6 +87,18 @@ def is_plain(*tensors: Tensor | None) -> bool:
         and all(tensor.layout == torch.strided for tensor in present)
         and not private.is_transformed()
     )
+
+
+def refusal(*tensors: Any) -> str:
+    """Why a call on a GPU is not plain, where its user may not expect that."""
+    present = [each for each in tensors if isinstance(each, Tensor)]
+    if not present or present[0].device.type != private.DEVICE or private.is_exporting():
+        return ""
+    kinds = (type(each) for each in present if type(each) not in (Tensor, torch.nn.Parameter))
+    subclass = next(
+        (f"{each.__name__} is a tensor subclass that sees each operator" for each in kinds), ""
+    )
+    return private.why_not_ours() or subclass
 
 
 def _cast_to(tensor: Tensor) -> torch.dtype:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from math import prod
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from ...fusion import PLAIN, Bias, Pitch
 from ...problem import Shape, dense_strides
 from ...tuning import progress
 from ...tuning.search import timer
+from ...tuning.search.disturbance import is_disturbed
 from ...tuning.search.timer import Timing
 from ...tuning.timed import SEARCHING
 from . import private, runner
@@ -33,14 +34,19 @@ class Baseline(NamedTuple):
     spec: Spec | None = None
 
 
-def race(calls: Mapping[str, Callable[[], object]], searched: float | None) -> dict[str, Timing]:
-    """The best of each, since whatever else uses the machine only adds time.
+Calls = Mapping[str, Callable[[], object]]
 
-    A verdict lasts, so a disturbed race must not put ours far above its `searched` time.
-    """
-    rounds = {name: [run.timing for run in runs] for name, runs in timer.compare(calls, 5).items()}
-    rounds["ours"] += [Timing(1.1 * searched, math.inf)] if searched else []
-    return {name: Timing(*map(min, zip(*times, strict=True))) for name, times in rounds.items()}
+
+def _best(runs: list[timer.Burst]) -> Timing:
+    """Whatever else uses the machine only adds time."""
+    return Timing(*map(min, zip(*(run.timing for run in runs), strict=True)))
+
+
+def race(calls: Calls) -> tuple[dict[str, Timing], bool]:
+    """The time of each, and whether something disturbed them."""
+    disturbed, runs = is_disturbed(), timer.compare(calls, 5)
+    disturbed = disturbed or is_disturbed(scattered=any(map(timer.is_scattered, runs.values())))
+    return {name: _best(each) for name, each in runs.items()}, disturbed
 
 
 def _random(ours: Runner, shape: Shape, dtype: str = "") -> Tensor:
@@ -53,7 +59,7 @@ def _viewed(values: Tensor, shape: Shape, channels_last: bool) -> Tensor:
     return values.as_strided(shape, dense_strides(shape, channels_last))
 
 
-def _times(ours: Runner, baseline: Baseline) -> tuple[Timing, Timing]:
+def _calls(ours: Runner, baseline: Baseline, with_ours: bool) -> Calls:
     """Each side allocates its result, so that no more is held than PyTorch's operator needs."""
     task, shapes, p = ours.task, ours.shapes, ours.binding.problem
     theirs = runner_for(task._replace(spec=baseline.spec, fusion=PLAIN)) if baseline.spec else ours
@@ -71,31 +77,50 @@ def _times(ours: Runner, baseline: Baseline) -> tuple[Timing, Timing]:
         like = _viewed(
             a.new_empty(count) if roomy is None else roomy, shapes[2], baseline.channels_last
         )
-    launch = functools.partial(runner.launch, ours.plan(), task.device, a, b)
     calls: dict[str, Callable[[], object]] = {
-        "ours": lambda: launch(a.new_empty(room), bias, list(more.values())),
-        "theirs": theirs.theirs(their_a, their_b, bias if baseline.share is None else None, like),
+        "theirs": theirs.theirs(their_a, their_b, bias if baseline.share is None else None, like)
     }
+    if with_ours:
+        plan, others = ours.plan(), list(more.values())
+        calls["ours"] = lambda: runner.launch(
+            plan, task.device, a, b, a.new_empty(room), bias, others
+        )
     if baseline.share:
         calls["pass"] = lambda: (
             a.new_empty(count).relu_() if added is None else a.new_empty(count).add_(added)
         )
     if baseline.copies:  # at its whole size, since a part of it might stay in the L2 cache
         calls["copy"] = lambda: a.new_empty(math.ceil(baseline.copies * count)).relu_()
-    times = race(calls, ours.plan().choice.time)
+    return calls
+
+
+def _theirs(times: Mapping[str, Timing], baseline: Baseline) -> Timing:
     (device, host), share = times["theirs"], baseline.share or 0
     one_pass, copy = (times.get(name, Timing(0, 0)) for name in ("pass", "copy"))
     device += share * one_pass.device + copy.device
-    return Timing(device, host + share * one_pass.host + copy.host), times["ours"]
+    return Timing(device, host + share * one_pass.host + copy.host)
 
 
-def measure(ours: Runner, baseline: Baseline) -> tuple[Timing, Timing]:
-    """Their time and ours, on tensors of our own."""
+@contextlib.contextmanager
+def _measuring(ours: Runner) -> Iterator[None]:
     with (
         SEARCHING,
-        progress.display.tuning(ours.binding.problem),
         runner.as_host(ours.task.device),
         torch.no_grad(),
         torch.autocast(private.DEVICE, enabled=False),
     ):
-        return _times(ours, baseline)
+        yield
+
+
+def measure(ours: Runner, baseline: Baseline) -> tuple[Timing, Timing, bool]:
+    """Their time and ours, on tensors of our own, and whether something disturbed them."""
+    with _measuring(ours), progress.display.tuning(ours.binding.problem):
+        times, disturbed = race(_calls(ours, baseline, with_ours=True))
+    return _theirs(times, baseline), times["ours"], disturbed
+
+
+def glance(ours: Runner, baseline: Baseline) -> Timing:
+    """Their time, roughly."""
+    with _measuring(ours):
+        runs = timer.compare(_calls(ours, baseline, with_ours=False), 2)
+    return _theirs({name: _best(each) for name, each in runs.items()}, baseline)

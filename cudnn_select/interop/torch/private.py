@@ -27,6 +27,7 @@ def _unwrapped(name: str) -> Callable[..., Any]:
 
 
 DEVICE = "cuda"
+DETERMINISM, NO_CUDNN = "determinism is asked for", "cuDNN is switched off"
 current_device = _unwrapped("_cuda_getDevice")
 current_stream = _unwrapped("_cuda_getCurrentRawStream")
 is_capturing = _unwrapped("_cuda_isCurrentStreamCapturing")
@@ -35,6 +36,7 @@ free = _unwrapped("_cuda_cudaCachingAllocator_raw_delete")
 synchronize = torch.cuda.synchronize
 is_tracing = _unwrapped("_is_tracing")
 cudnn_is_on = _unwrapped("_get_cudnn_enabled")
+subclasses_are_on = _unwrapped("_is_torch_function_enabled")
 pad = _C._nn.pad  # what `F.pad` is in a graph
 has_storage = _unwrapped("_has_storage")
 dynamo_is_watching = getattr(_C._dynamo.eval_frame, "get_eval_frame_callback", bool)
@@ -60,6 +62,16 @@ def is_pytorchs_to_run() -> bool:
         or _C._len_torch_dispatch_stack()
         or _C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
     )
+
+
+def why_not_ours() -> str:
+    """Why PyTorch runs every call, where its user may not expect that."""
+    if not cudnn_is_on():
+        return NO_CUDNN
+    if is_tracing() or is_being_compiled() or not _C._len_torch_dispatch_stack():
+        return ""
+    mode = type(_C._get_dispatch_stack_at(_C._len_torch_dispatch_stack() - 1)).__name__
+    return f"a dispatch mode, {mode}, must see each operator, as in selective checkpointing"
 
 
 def is_transformed() -> bool:

@@ -248,6 +248,11 @@ def launch(
 _runners: Table[Task, Runner] = Table(1024)
 
 
+def is_set_up(task: Task) -> bool:
+    runner = _runners.get(task)
+    return runner is not None and runner._plan is not None
+
+
 def runner_for(task: Task) -> Runner:
     """Equal layers share one."""
     return _runners.get(task) or _runners.put(task, Runner(task))

@@ -97,6 +97,15 @@ class Settings(NamedTuple):
         return cls(algo_text(algo), policy.time_budget, label, *switches)
 
 
+class Pace(NamedTuple):
+    """Seconds for a pass whose x has so many `elements`."""
+
+    elements: int = 0
+    theirs: float = 0
+    ours: float = 0
+    saved_by_the_host: float = 0
+
+
 class Task(NamedTuple):
     pass_: str
     spec: Spec
@@ -106,6 +115,7 @@ class Task(NamedTuple):
     deterministic: bool
     settings: Settings
     fusion: Fusion = PLAIN
+    pace: Pace = Pace()  # only compiled code carries it, for the sizes that it meets later
 
     @property
     def algo(self) -> str:
@@ -133,8 +143,9 @@ class Task(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> Task:
-        pass_, spec, *middle, settings, ops = ast.literal_eval(text)
-        return cls._make((pass_, Spec(*spec), *middle, Settings(*settings), Fusion.from_data(ops)))
+        pass_, spec, *middle, settings, ops, pace = ast.literal_eval(text)
+        rest = Settings(*settings), Fusion.from_data(ops), Pace(*pace)
+        return cls._make((pass_, Spec(*spec), *middle, *rest))
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -11,25 +11,32 @@ import torch
 
 from ...candidates import estimate, registry
 from ...candidates.cudnn.ranking import as_cudnn_ranks
-from ...candidates.families import Family
 from ...errors import CudnnError, UnsupportedError
-from ...runtime.compiler import compile_together
+from ...table import Table
 from ...tuning.plan import Plan
-from ...tuning.search.bench import kernel_texts
 from ...tuning.search.timer import Timing
 from ...tuning.store.log import digest
 from ...tuning.store.neighbours import Point, layer_of, nearest, point_of
 from . import comparison, private
 from .comparison import Baseline
 from .runner import NO_MEMORY, Runner
+from .task import Pace
 
-Origin = Literal["timed", "stored", "borrowed", "estimated", "failed"]
+#: What was "disturbed" holds for this process alone. The last three stay with PyTorch: it is
+#: "spared" a search for good, or "left" for a later process.
+Origin = Literal[
+    "timed", "stored", "borrowed", "estimated", "disturbed", "failed", "spared", "left"
+]
+
+NEAR_THE_LIMIT = "PyTorch is near the hardware's limit"
+OUT_OF_TIME = "model_budget ran out; a later process goes on from here"
+CANNOT_RUN = *NO_MEMORY, UnsupportedError, CudnnError
 
 _NOTHING = Timing(0, 0)
 
 
 class Verdict(NamedTuple):
-    """`remark` is our candidate, or why we cannot run the task."""
+    """`remark` is our candidate, or why we do not run the task."""
 
     theirs: Timing
     ours: Timing
@@ -38,11 +45,21 @@ class Verdict(NamedTuple):
 
     @property
     def final(self) -> bool:
-        return self.origin in ("timed", "stored")
+        return self.origin in ("timed", "stored", "spared")
+
+    @property
+    def is_untried(self) -> bool:
+        return self.origin in ("failed", "spared", "left")
 
     @property
     def saving(self) -> float:
         return self.theirs.device - self.ours.device
+
+    def pace(self, elements: int) -> Pace:
+        on_the_host = (
+            self.theirs.host - self.ours.host if self.theirs.host > self.theirs.device else 0
+        )
+        return Pace(elements, self.theirs.device, self.ours.device, on_the_host)
 
 
 def total(timings: Iterable[Timing]) -> Timing:
@@ -59,7 +76,7 @@ class Margin(NamedTuple):
     cheap_host: float = 0.0  # of their time on the host, below which a tie is a gain
 
     def ties(self, verdict: Verdict, theirs: float) -> bool:
-        return verdict.origin != "failed" and -verdict.saving <= self.tie * theirs
+        return not verdict.is_untried and -verdict.saving <= self.tie * theirs
 
     def objection(self, verdicts: Collection[Verdict]) -> str:
         """Why some passes that go together are not worth running our way, if they are not."""
@@ -71,11 +88,13 @@ class Margin(NamedTuple):
         spares_host = theirs.device < theirs.host and ours.host < self.cheap_host * theirs.host
         if spares_host and all(self.ties(each, theirs.device) for each in verdicts):
             return ""
-        failures = (each.remark for each in verdicts if each.origin == "failed")
-        return next(failures, "the gain is too small")
+        reasons = (each.remark for each in verdicts if each.origin in ("failed", "left"))
+        is_spared = all(each.origin == "spared" for each in verdicts)
+        return next(reasons, NEAR_THE_LIMIT if is_spared else "the gain is too small")
 
 
 _Positive = Annotated[float, msgspec.Meta(gt=0, lt=1e30)]
+_Seconds = Annotated[float, msgspec.Meta(ge=0, lt=1e30)]
 
 
 class _Measured(NamedTuple):
@@ -83,9 +102,16 @@ class _Measured(NamedTuple):
 
     point: Point
     work: _Positive
-    theirs: tuple[_Positive, _Positive]
-    ours: tuple[_Positive, _Positive]
-    choice: str
+    theirs: tuple[_Seconds, _Seconds]
+    ours: tuple[_Seconds, _Seconds]
+    remark: str
+    origin: Origin = "stored"
+
+
+#: Of lines on one size, the one that counts comes first.
+_RANKS = {"stored": 0, "spared": 1, "disturbed": 2}
+
+_disturbed: Table[object, list[_Measured]] = Table(4096)
 
 
 class Case:
@@ -103,26 +129,57 @@ class Case:
         p = runner.binding.problem
         self._point, self._work = point_of(p), float(p.n * math.prod(p.size))
 
+    @property
+    def identity(self) -> object:
+        return self.subject, self._point, self._work
+
     def known(self) -> Verdict | None:
         """The first verdict on this size, else that on the nearest, scaled to this one."""
-        lines = self.runner.cache.log.read(self.subject, _Measured)
+        cache = self.runner.cache
+        lines = cache.log.read(self.subject, _Measured)
+        lines += _disturbed.get((cache.label, self.subject)) or []
+        lines.sort(key=lambda line: _RANKS.get(line.origin, len(_RANKS)))
         for line in nearest(self._point, {line: line.point for line in lines}, 1):
-            ratio = self._work / line.work
+            ratio, origin = self._work / line.work, line.origin
             theirs, ours = (
                 Timing(ratio * device, host) for device, host in (line.theirs, line.ours)
             )
-            is_same = (line.point, line.work) == (self._point, self._work)
-            return Verdict(theirs, ours, "stored" if is_same else "borrowed", line.choice)
+            if (line.point, line.work) != (self._point, self._work):
+                origin = "left" if origin in ("spared", "left") else "borrowed"
+            return Verdict(theirs, ours, origin, line.remark)
         return None
 
+    def _keep(self, verdict: Verdict) -> Verdict:
+        (theirs, ours, origin, remark), cache = verdict, self.runner.cache
+        line = _Measured(self._point, self._work, theirs, ours, remark, origin)
+        if origin == "disturbed":
+            key = cache.label, self.subject
+            _disturbed.put(key, [line, *(_disturbed.get(key) or ())])
+        elif line not in cache.log.read(self.subject, _Measured):
+            cache.log.append(self.subject, line)
+        return verdict
+
     def timed(self, seconds: float | None = None) -> Verdict:
-        plan = self.runner.tune(seconds)
-        theirs, ours = comparison.measure(self.runner, self._baseline)
+        plan, selector = self.runner.tune(seconds), self.runner.selector()
+        theirs, ours, disturbed = comparison.measure(self.runner, self._baseline)
         if plan.is_stopgap:  # memory is short, so this says little
             return Verdict(theirs, ours, "estimated", _without_knobs(plan))
-        line = _Measured(self._point, self._work, theirs, ours, _without_knobs(plan))
-        self.runner.cache.log.append(self.subject, line)
-        return Verdict(theirs, ours, "timed", line.choice)
+        search = selector.cache.get(selector.key, selector.effort(0))
+        origin: Origin = "disturbed" if disturbed or (search and search.disturbed) else "stored"
+        verdict = self._keep(Verdict(theirs, ours, origin, _without_knobs(plan)))
+        return verdict._replace(origin="timed") if verdict.final else verdict
+
+    def theirs(self) -> Timing:
+        """Roughly, and with no search."""
+        return comparison.glance(self.runner, self._baseline)
+
+    def leave(self, reason: str, theirs: Timing | None = None) -> Verdict:
+        """It is stored, so that "instant" leaves the same passes to PyTorch."""
+        known, is_for_good = self.known(), reason == NEAR_THE_LIMIT
+        if known and known.origin == "left" and known.remark == reason:
+            return known
+        theirs = theirs or _NOTHING
+        return self._keep(Verdict(theirs, theirs, "spared" if is_for_good else "left", reason))
 
     def _estimated(self) -> Verdict:
         """PyTorch is taken to run cuDNN's first choice."""
@@ -142,24 +199,16 @@ class Case:
         task = self.runner.task
         if not (first or task.settings.every_size) or task.algo in ("instant", "adaptive"):
             return False
-        return not private.is_capturing() and not ((known := self.known()) and known.final)
+        if private.is_capturing():
+            return False
+        known = self.known()
+        return not (known and (known.final or known.origin == "disturbed"))
 
-    def verdict(self, first: bool) -> Verdict:
+    def verdict(self, first: bool, seconds: float | None = None) -> Verdict:
         try:
-            return self.timed() if self.waits(first) else self.known() or self._estimated()
-        except (*NO_MEMORY, UnsupportedError, CudnnError) as error:
+            return self.timed(seconds) if self.waits(first) else self.known() or self._estimated()
+        except CANNOT_RUN as error:
             return Verdict(_NOTHING, _NOTHING, "failed", str(error).splitlines()[0])
-
-
-def compile_ahead(cases: Iterable[Case]) -> None:
-    """The kernels of all the searches to come, side by side. One search has too few for that."""
-    texts, capability = set[str](), 0
-    for selector in (each.runner.selector() for each in cases if each.runner.task.searches):
-        p, builder = selector.problem, selector.builder
-        if not selector.cache.get(selector.key, selector.effort(0)):
-            texts |= kernel_texts(Family.of((), p, builder).own, p, builder)
-            capability = builder.hardware.capability
-    compile_together(texts, capability)
 
 
 def _without_knobs(plan: Plan) -> str:

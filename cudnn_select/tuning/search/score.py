@@ -15,7 +15,7 @@ from ...program.steps import Flaw
 from ...text import format_size, format_time
 from ..choice import Trial
 from ..ranking import HOST_NOISE, SCREENING_NOISE, Effort, Ranking, best_first, near_best
-from .timer import Burst, Timing, median, shuffled_rounds
+from .timer import Burst, Timing, is_scattered, median, shuffled_rounds
 
 _FINALISTS = 6
 _ROUNDS = 5
@@ -75,6 +75,7 @@ class Search:
         self.candidates: dict[str, Candidate] = {}
         self.starved = False  # memory ran short, and not for workspace
         self.cut_short = False
+        self.scattered = False  # the final rounds disagree
         self._executables: dict[str, Executable] = {}
         self._postponed: dict[str, float] = {}
         self._start = bench.clock()
@@ -176,6 +177,7 @@ class Search:
                 rounds,
                 lambda name: self.bench.time(self._executables[name], expected[name]),
             )
+            self.scattered = any(map(is_scattered, runs.values()))
             for name in expected:
                 self._record(name, median(runs[name]))
         return list(expected)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from ...candidates.builder import Builder
 from ...candidates.cudnn import variations
@@ -12,17 +12,39 @@ from ...candidates.cudnn.ranking import in_cudnn_order
 from ...candidates.families import Family, families, split_to_fit
 from ...candidates.kind import Candidate, Chain, Trait, chain_name
 from ...problem import Problem
+from ...program.kernels import text_of
 from ...text import format_time
+from ..checking.scratch import over_range
 from ..choice import Trial
+from .bench import kernel_texts
 from .score import Search
 from .sweep import Sweep
 
 _FIRST_LOOK = 3  # engines timed in each family before any family is searched further
 _FOLDS = 4, 8  # of each kind, for the default search and for the exhaustive one
 _CONTENDING = 1.5  # how far behind a family may be and still be searched to the end
+_LIKELY = 3  # times the best estimate
 _DEEP_FAMILIES = 3, 6
 _SMALL_LIMIT = 8 * 2**20  # Caffe's
 _QUICK_TO_COMPILE = 256  # taps; cuDNN unrolls them all
+
+
+def worth_compiling(found: Sequence[Family]) -> Iterator[Candidate]:
+    """Those whose kernels a search is likely to need. A family's engines have the same ones."""
+    best = min(family.estimate for family in found)
+    for family in found:
+        if family is found[0] or family.estimate < _LIKELY * best:
+            p, builder = family.problem, family.builder
+            yield from family.own
+            first = itertools.islice(in_cudnn_order(p, builder, family.chain), 1)
+            yield from (each for each in first if not each.compiles(p, builder))
+
+
+def kernels_to_come(p: Problem, builder: Builder) -> set[str]:
+    """What a search of it will compile, and its check."""
+    candidates = worth_compiling(families(p, builder, _FOLDS[0]))
+    checks = over_range("fill", p.dtype, 1).source
+    return kernel_texts(candidates, p, builder) | {text_of(checks)}
 
 
 class Strategy:
@@ -42,12 +64,7 @@ class Strategy:
         order = sorted(
             [plain, *others], key=lambda f: f.estimate * (0 if f is plain and f.own else 1)
         )
-        likely = [
-            family for family in order if family is plain or family.estimate < 3 * self.estimate
-        ]
-        self.compile_ahead(
-            [each for family in likely for each in (*family.own, *self._first_engine(family))]
-        )
+        self.compile_ahead(worth_compiling([plain, *others]))
         tried: list[Family] = []
         for family in order:
             if not search.goes_on():
@@ -103,11 +120,6 @@ class Strategy:
 
     def precompiled(self, candidates: Iterable[Candidate]) -> Iterator[Candidate]:
         return (each for each in candidates if not each.compiles(self.problem, self.builder))
-
-    def _first_engine(self, family: Family) -> Iterator[Candidate]:
-        """All of a family's engines have the same copies around them."""
-        engines = in_cudnn_order(self.problem, self.builder, family.chain)
-        return self.precompiled(itertools.islice(engines, bool(family.chain)))
 
     def _affordable(self, family: Family) -> Iterator[Candidate]:
         """cuDNN's ranking. An engine that must compile for a second is tried only if it leads."""

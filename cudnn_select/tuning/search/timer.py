@@ -6,7 +6,7 @@ import contextlib
 import random
 import statistics
 import time
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import NamedTuple, TypeVar
 
@@ -117,6 +117,11 @@ def spread(runs: Iterable[Burst]) -> float:
     """How far the device times lie apart, in seconds, without the slowest, which may be a stall."""
     times = sorted(run.timing.device for run in runs)
     return times[-2 if len(times) > 2 else -1] - times[0]
+
+
+def is_scattered(runs: Collection[Burst]) -> bool:
+    """Whether most took far longer than the quickest, which no idle GPU does."""
+    return median(runs).device > 1.5 * min(run.timing.device for run in runs) + 3e-6
 
 
 def compare(

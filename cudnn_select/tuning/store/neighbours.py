@@ -11,15 +11,18 @@ import json
 import math
 import os
 import threading
+import time
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
+from ...errors import warn_once
 from ...problem import Problem
 from .format1 import Key
 
 _INDEX = "layers.index"
+_PATIENCE = 0.5  # seconds of reading keys, where they cannot be kept
 _PADDING_WEIGHT = 0.01  # "same" padding changes with the size, so it only breaks ties
 K = TypeVar("K")
 #: Where a size lies among the others of its layer.
@@ -65,10 +68,16 @@ class Neighbours:
         self._points: dict[str, dict[str, Point]] = {}  # by layer, then by digest
         self._indexed: set[str] = set()
         self._seen_at: tuple[int, int] | None = None
+        self._read_up_to, self._patience = 0, _PATIENCE
 
     def add(self, key: Key) -> None:
         with self._lock:
             self._points.setdefault(layer_of(key), {})[key.digest] = point_of(key.problem)
+
+    def index(self, digest: str) -> None:
+        """For a search that has just been written, so that no other process need read its key."""
+        with self._lock, contextlib.suppress(OSError):
+            self._add_missing({digest})
 
     def nearest(self, key: Key, count: int) -> list[str]:
         """The digests of the closest few."""
@@ -87,17 +96,31 @@ class Neighbours:
     def _catch_up(self) -> None:
         if self._parent is None:
             return
-        choices, index = self._parent / "choices", self._parent / _INDEX
-        status = choices.stat()
-        if (now := (status.st_mtime_ns, status.st_nlink)) == self._seen_at:
-            return
-        if self._seen_at is None:
-            with contextlib.suppress(OSError):
-                self._take(index.read_text(errors="replace").split("\n")[:-1])
-        self._seen_at, lines = now, []
-        for digest in set(os.listdir(choices)) - self._indexed:
+        status = (choices := self._parent / "choices").stat()
+        if (now := (status.st_mtime_ns, status.st_nlink)) != self._seen_at:
+            self._seen_at = now
+            self._add_missing(set(os.listdir(choices)))
+
+    def _read_on(self, index: Path) -> None:
+        with contextlib.suppress(OSError), index.open("rb") as file:
+            file.seek(self._read_up_to)
+            whole_lines, end, _ = file.read().rpartition(b"\n")
+            self._read_up_to += len(whole_lines + end)
+            self._take(whole_lines.decode(errors="replace").splitlines())
+
+    def _add_missing(self, digests: set[str]) -> None:
+        assert self._parent
+        self._read_on(index := self._parent / _INDEX)
+        can_keep, lines = os.access(index if index.exists() else self._parent, os.W_OK), []
+        for digest in digests - self._indexed:
+            if not can_keep and self._patience < 0:
+                message = f"the cache in {self._parent} is read-only and lacks a whole {_INDEX}"
+                warn_once(f"index {index}", f"{message}, so fewer sizes can borrow from it")
+                break
+            began = time.monotonic()
             with contextlib.suppress(OSError, ValueError, RecursionError):
-                lines.append(_line(choices / digest))
+                lines.append(_line(self._parent / "choices" / digest))
+            self._patience -= time.monotonic() - began
         self._take(lines)
         if lines:
             with index.open("ab", buffering=0) as file:
@@ -111,5 +134,6 @@ class Neighbours:
     def clear(self) -> None:
         with self._lock:
             self._unparsed, self._points, self._indexed, self._seen_at = {}, {}, set(), None
+            self._read_up_to = 0
             if self._parent:
                 (self._parent / _INDEX).unlink(missing_ok=True)

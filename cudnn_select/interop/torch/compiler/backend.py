@@ -12,6 +12,7 @@ import torch
 from torch.fx import Graph, GraphModule
 
 from ....candidates import registry
+from ....errors import UnsupportedError, warn_once
 from ....fusion import (
     Activation,
     Bias,
@@ -31,6 +32,7 @@ from ....tuning.algo import AlgoArgument
 from ....tuning.cache import Cache, labelled
 from ....tuning.store.log import digest
 from .. import private
+from ..budget import Budget
 from ..task import Settings
 from . import batches, inductor, operator, rules
 from .lowerings import operators
@@ -38,7 +40,7 @@ from .nodes import has_fixed_strides, layer_of, sizes, value
 from .plan import Decision, Planner
 from .records import Decisions, Row, row_of_rule
 from .rewrite import rewrite
-from .sites import Site, sites_of
+from .sites import SWITCHED_OFF, Site, sites_of
 
 logger = logging.getLogger("cudnn_select")
 
@@ -77,10 +79,11 @@ def _row(site: Site, decision: Decision | None) -> Row:
         parts["shortcut"] = Shortcut in fusion
         parts |= {"the activation's gradient": Gate in fusion, "statistics": Statistics in fusion}
         said = ", ".join(name for name, present in parts.items() if present)
-        why = f"{verdict.remark} with {said}" if said else verdict.remark
+        name = "our estimate's pick" if verdict.is_untried else verdict.remark
+        why = f"{name} with {said}" if said else name
         if task.spec.channels_last != site.channels_last:
             why += ", channels last" if task.spec.channels_last else ", channels first"
-    if verdict.origin in ("borrowed", "estimated"):
+    if verdict.origin in ("borrowed", "estimated", "disturbed"):
         why += f" ({verdict.origin})"
     theirs, ours = (0 if verdict.origin == "estimated" else each.device for each in verdict[:2])
     runs = "ours" if decision.taken else "Inductor"
@@ -90,15 +93,17 @@ def _row(site: Site, decision: Decision | None) -> Row:
 class Backend:
     __name__ = "cudnn_select"
 
-    def __init__(self, settings: Settings, cache: Cache | None) -> None:
+    def __init__(self, settings: Settings, cache: Cache | None, model_budget: float | None) -> None:
+        self._budget = Budget(model_budget, settings.algo)
+        self._stated = settings, model_budget
         self._settings, self._cache = settings, cache  # its label does not keep it alive
         self._inductors: list[Any] = []
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Backend) and self._settings == other._settings
+        return isinstance(other, Backend) and self._stated == other._stated
 
     def __hash__(self) -> int:
-        return hash(self._settings)
+        return hash(self._stated)
 
     def __call__(
         self,
@@ -109,6 +114,11 @@ class Backend:
         options: dict[str, Any] | None = None,
         name: str | None = None,
     ) -> Any:
+        if inductor.is_ahead_of_time():
+            raise UnsupportedError(
+                "aot_compile cannot hold the back end's kernels; ship `cudnn-select cache export` "
+                "with torch.compiler.save_cache_artifacts() instead, or use Inductor for it"
+            )
         if (theirs := inductor.own_backend(mode, options)) not in self._inductors:
             self._inductors.append(theirs)
         patches = theirs.config
@@ -124,7 +134,9 @@ class Backend:
         record.rows["rules"] = restated
         patches = rules.settings_for(restated) | patches
         change = functools.partial(self._change, record, replayed, bool(restated))
-        return inductor.compile_with(module, inputs, patches, change, record.token, rules.FUNCTIONS)
+        return record.noting_calls(
+            inductor.compile_with(module, inputs, patches, change, record.token, rules.FUNCTIONS)
+        )
 
     def _change(
         self,
@@ -136,13 +148,16 @@ class Backend:
         layout_opt: bool,
         first_saved: int | None,
     ) -> bool:
-        planner, sites = Planner(replayed, first_saved), sites_of(graph, layout_opt, self._settings)
+        planner = Planner(replayed, self._budget, first_saved)
+        sites = sites_of(graph, layout_opt, self._settings)
+        for reason in SWITCHED_OFF & {site.reason for site in sites}:
+            warn_once(reason, f"Inductor runs all of this model, since {reason}")
         # A backward graph takes saved tensors in another order only if their strides are fixed.
         may_reorder = kind == "inference" or all(
             has_fixed_strides(value(site.x)) for site in sites if site.task
         )
         given = record.orders if kind == "backward" else {}
-        with inductor.on_real_tensors():
+        with inductor.on_real_tensors(), self._budget.only(1 / 3 if kind == "forward" else 1):
             decisions = {each.site: each for each in planner.plan(graph, sites, may_reorder, given)}
         rows = [_row(site, decisions.get(site)) for site in sites]
         taken = [each for each in decisions.values() if each.taken]
@@ -154,7 +169,10 @@ class Backend:
         lasting = self._settings.algo in ("instant", "adaptive") or all(
             site.is_symbolic for site in decisions
         )
-        lasting &= not any(each.verdict.origin == "failed" for each in decisions.values())
+        passing = {"failed", "disturbed"} | (
+            set() if self._settings.algo == "instant" else {"left"}
+        )
+        lasting &= passing.isdisjoint(each.verdict.origin for each in decisions.values())
         record.orders = planner.orders if kind == "forward" else record.orders
         record.add(kind, rows, (case.subject for case in planner.provisional), lasting)
         logger.info("%d of the %d passes of a %s graph are ours", len(taken), len(sites), kind)
@@ -172,14 +190,14 @@ def backend(
     cache: Cache | None = None,
     strict_nan: bool = True,
     allow_transforms: bool | None = None,
+    model_budget: float | None = None,
 ) -> Backend:
     """A back end for torch.compile, with the policy arguments of `accelerate`.
 
     ``backend="cudnn_select"`` is this with its defaults. `mode` and `options` reach Inductor.
     """
-    return Backend(
-        Settings.of(algo, time_budget, cache, strict_nan, False, allow_transforms), cache
-    )
+    settings = Settings.of(algo, time_budget, cache, strict_nan, False, allow_transforms)
+    return Backend(settings, cache, model_budget)
 
 
 DEFAULT = backend()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -116,6 +117,23 @@ def _likes_channels_last(module: GraphModule, inference: bool) -> bool:
 def frame_being_compiled() -> object:
     """The same for all the graphs that Dynamo compiles from one function."""
     return getattr(torch._guards.CompileContext.current_compile_id(), "frame_id", None)
+
+
+def modules_in_frame() -> list[torch.nn.Module]:
+    """Those among the variables of the function that Dynamo is compiling."""
+    from torch._dynamo import symbolic_convert
+
+    translator = getattr(symbolic_convert.tls, "current_tx", None)
+    values = translator.f_locals.values() if translator else ()
+    owners = (each.__self__ if inspect.ismethod(each) else each for each in values)
+    return [each for each in owners if isinstance(each, torch.nn.Module)]
+
+
+def is_ahead_of_time() -> bool:
+    """Whether `aot_compile` is at work."""
+    from torch._functorch import config
+
+    return bool(getattr(config, "force_autograd_cache", False))
 
 
 def _first_saved() -> int | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
 
 import torch
@@ -12,20 +13,21 @@ from ....fusion import Bias
 from ....problem import ALIGNMENT, OPERANDS, as_pass
 from ....table import Table
 from ....tuning.plan import Countdown, Plan
-from .. import private
-from ..runner import NO_MEMORY, REVIEW_AFTER, Runner, dense, launch, runner_for
-from ..task import Task, Tensor
+from .. import payback, private
+from ..runner import NO_MEMORY, REVIEW_AFTER, Runner, dense, is_set_up, launch, runner_for
+from ..task import Pace, Task, Tensor
 
 
 class _Launch(Countdown):
     def __init__(self, runner: Runner, ours: bool) -> None:
+        self.waits_to_repay = False
         self.runner, self.ours, self.device = runner, ours, runner.task.device
         self.biased = Bias in runner.task.fusion
         self.plan: Plan | None = None
 
     def connect(self, is_dense: bool) -> None:
         """Choose. Only what is dense, and has no stopgap, takes the short path."""
-        self.plan, self.uses_left = None, REVIEW_AFTER
+        self.plan, self.uses_left, self.waits_to_repay = None, REVIEW_AFTER, False
         with contextlib.suppress(*NO_MEMORY, UnsupportedError):
             if self.ours and not (plan := self.runner.plan()).is_stopgap:
                 self.plan = plan if is_dense else None
@@ -33,6 +35,14 @@ class _Launch(Countdown):
 
 
 _known: Table[object, _Launch] = Table(1024)
+_parsed = functools.lru_cache(1024)(Task.parse)
+
+
+def _calls_to_repay(pace: Pace, task: Task) -> int:
+    """Only a graph for changing sizes has a pace."""
+    if not (pace.elements and payback.may_wait(task)) or private.is_capturing() or is_set_up(task):
+        return 0
+    return payback.calls_to_repay([(pace, task)])
 
 
 def _find(key: object, text: str, tensors: tuple[Tensor, ...], out: Tensor) -> _Launch:
@@ -41,12 +51,15 @@ def _find(key: object, text: str, tensors: tuple[Tensor, ...], out: Tensor) -> _
             found.uses_left = REVIEW_AFTER
             return found
     else:
-        task, (tf32, deterministic) = Task.parse(text), private.flags()
+        stated, (tf32, deterministic) = _parsed(text), private.flags()
         shapes = (tuple(each.shape) for each in (*tensors[:2], out))
-        shape = dict(zip(OPERANDS[as_pass(task.pass_)], shapes, strict=True))
-        task = task.with_spec(x_shape=shape["x"], w_shape=shape["w"])
-        task = task._replace(tf32=tf32 and task.tf32)
+        shape = dict(zip(OPERANDS[as_pass(stated.pass_)], shapes, strict=True))
+        task = stated.with_spec(x_shape=shape["x"], w_shape=shape["w"])
+        task = task._replace(tf32=tf32 and task.tf32, pace=Pace())
         found = _known.put(key, _Launch(runner_for(task), not deterministic))
+        if calls := _calls_to_repay(stated.pace, task):
+            found.uses_left, found.waits_to_repay = calls, True
+            return found
     last, own = found.runner.task.spec.channels_last, 2 + found.biased
     copies = [dense(each, last and each.dim() > 1) for each in tensors[1:own]]
     copies += found.runner.dense_operands(tensors[own:])
@@ -61,7 +74,7 @@ def run(a: Tensor, b: Tensor, *rest: Tensor | str, out: Tensor) -> None:
     more: tuple[Tensor, ...] = rest[:-1]  # type: ignore[assignment]
     key = text, a.shape, a.stride(), b.shape, b.stride(), out.shape, private.flags()
     found = _known.get(key)
-    if found is None or not found.uses_left:
+    if found is None or not found.uses_left or (found.waits_to_repay and private.is_capturing()):
         found = _find(key, text, (a, b, *more), out)
     found.uses_left -= 1
     bias, more = (more[0], more[1:]) if found.biased else (None, more)
@@ -75,5 +88,6 @@ def run(a: Tensor, b: Tensor, *rest: Tensor | str, out: Tensor) -> None:
             return launch(found.plan, found.device, a, b, out, bias, more)
         except NO_MEMORY:
             pass
+    is_ours = found.ours and not found.waits_to_repay
     with torch.no_grad():
-        out.copy_((found.runner.run if found.ours else found.runner.run_theirs)(a, b, bias, *more))
+        out.copy_((found.runner.run if is_ours else found.runner.run_theirs)(a, b, bias, *more))

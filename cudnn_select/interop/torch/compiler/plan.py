@@ -9,14 +9,15 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
-from ....candidates import registry
+from ....candidates import estimate, registry
 from ....errors import ArgumentError, ArgumentTypeError
 from ....fusion import Fusion, Gain, Op
 from .. import precision
+from ..budget import Budget
 from ..comparison import Baseline
 from ..runner import runner_for
-from ..task import Task
-from ..verdicts import Case, Margin, Verdict, compile_ahead, total
+from ..task import Pace, Task
+from ..verdicts import Case, Margin, Verdict, total
 from .nodes import is_generated, is_last, name_of, sizes, value
 from .sites import Site
 
@@ -41,6 +42,14 @@ class Decision:
     def fused(self) -> bool:
         return bool(self.share)
 
+    @property
+    def pace(self) -> Pace:
+        """PyTorch would stand in with an operator for each op, and a copy of the result."""
+        runner = runner_for(self.task)
+        pace, p = self.verdict.pace(prod(self.task.spec.x_shape)), runner.binding.problem
+        one_pass = estimate.of_a_pass(p.traffic, runner.selector().builder)
+        return pace._replace(theirs=pace.theirs + (1 + len(tuple(p.fusion))) * one_pass)
+
     def absorbs(self, *ops: Op) -> bool:
         """Whether it is ours, and does these with no kernel of their own."""
         winner = registry.known(self.verdict.remark)
@@ -55,8 +64,8 @@ class Decision:
 class Planner:
     """With `replayed`, the graph runs as a CUDA graph, and the host's time does not count."""
 
-    def __init__(self, replayed: bool, first_saved: int | None = None) -> None:
-        self._replayed, self._first_saved = replayed, first_saved
+    def __init__(self, replayed: bool, budget: Budget, first_saved: int | None = None) -> None:
+        self._replayed, self._budget, self._first_saved = replayed, budget, first_saved
         #: The cases whose verdicts were not final.
         self.provisional: list[Case] = []
         #: By each site's kind, if they are not Inductor's.
@@ -72,7 +81,7 @@ class Planner:
         headed: bool = False,
     ) -> Decision:
         case = _case(site, last, sliced, share, extra, headed)
-        verdict = case.verdict(_is_first(site, case))
+        verdict = self._budget.verdict(case, _is_first(site, case))
         if not verdict.final:
             self.provisional.append(case)
         reason = (_MARGIN if self._replayed else _BY_THE_CLOCK).objection([verdict])
@@ -114,7 +123,7 @@ class Planner:
             if given
             else _liked_orders(sites)
         )
-        compile_ahead(_first_cases(liked if may_reorder else theirs))
+        self._budget.spend((1, [each]) for each in _first_cases(liked if may_reorder else theirs))
         if may_reorder and liked != theirs:
             decisions = [self._best(site, liked[site]) for site in sites]
             can_run = all(each.verdict.origin != "failed" for each in decisions)

@@ -6,11 +6,12 @@ stand, so a stale graph is never found, and a graph that is found can still be r
 
 from __future__ import annotations
 
+import functools
 import itertools
 import uuid
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
@@ -19,7 +20,7 @@ from torch.fx import Node
 
 from ....problem import Shape, crossed
 from ....tuning.store.log import Log
-from .. import private
+from . import inductor
 from .nodes import layer_of
 
 
@@ -49,9 +50,14 @@ class _Line(NamedTuple):
 class Decisions:
     """Of one graph of Dynamo's, which becomes a forward and a backward graph."""
 
-    def __init__(self, log: Log, subject: str, inputs: Iterable[object]) -> None:
+    def __init__(self, log: Log, subject: str, inputs: Sequence[object]) -> None:
         self._log, self._subject = log, subject
-        self._tensors = [weakref.ref(each) for each in inputs if isinstance(each, torch.Tensor)]
+        tensors = [each for each in inputs if isinstance(each, torch.Tensor)]
+        self._owners = [weakref.ref(each) for each in (*tensors, *inductor.modules_in_frame())]
+        # Equal blocks share one graph, and differ in their parameters.
+        places = (i for i, each in enumerate(inputs) if isinstance(each, torch.nn.Parameter))
+        self._place, self._has_run = next(places, None), False
+        self._parameters = weakref.WeakValueDictionary[int, torch.Tensor]()
         self.token, self.rows = uuid.uuid4().hex, dict[str, list[Row]]()
         self.orders: dict[str, bool] = {}  # that the forward graph chose
         if lines := log.read(subject, _Line):
@@ -73,20 +79,41 @@ class Decisions:
         counts = {each: self._count(each) if lasting else -1 for each in undecided}
         self._log.append(self._subject, _Line(self.token, graph, rows, counts, self.orders))
 
-    def took(self, ids: set[int]) -> bool:
-        return any(id(each()) in ids for each in self._tensors)
+    def noting_calls(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
+        place, parameters = self._place, self._parameters
+
+        @functools.wraps(compiled)
+        def run(*arguments: Any) -> Any:
+            self._has_run = True
+            if place is not None and id(arguments[place]) not in parameters:
+                parameters[id(arguments[place])] = arguments[place]
+            return compiled(*arguments)
+
+        return run
+
+    def uses(self, ids: set[int] | None) -> int:
+        """How many blocks it has run for: of the model that has these parts, or of any."""
+        if not self._has_run:
+            return 0
+        parameters = set(self._parameters)
+        if ids is not None and (own := parameters & ids):
+            return len(own)
+        # FSDP hands it other tensors than the model holds.
+        is_its = ids is None or any(id(each()) in ids for each in self._owners)
+        return max(1, len(parameters)) if is_its else 0
 
 
 _records: deque[Decisions] = deque(maxlen=1024)
 
 
 def rows_of(model: Any) -> Iterator[Row]:
-    """Of the graphs that took the model's tensors. If a compiled model has none, of all graphs."""
-    records = list(_records)
+    """Of the graphs that have run for the model, or for any."""
+    ids = None
     if model is not None:
         held = (each for module in model.modules() for each in vars(module).values())
-        tensors = itertools.chain(model.parameters(), model.buffers(), held)
-        ids = {id(each) for each in tensors if isinstance(each, torch.Tensor)}
-        own = [record for record in records if record.took(ids)]
-        records = records if not own and private.uncompiled(model) is not model else own
-    return (row for record in records for rows in list(record.rows.values()) for row in rows)
+        tensors = (each for each in held if isinstance(each, torch.Tensor))
+        parts = itertools.chain(model.modules(), model.parameters(), model.buffers(), tensors)
+        ids = set(map(id, parts))
+    for record in list(_records):
+        for rows in list(record.rows.values()):
+            yield from rows * record.uses(ids)

@@ -68,7 +68,8 @@ def _replace(editor: Editor, decision: Decision) -> Node:
             inputs += gain, tail.residual, tail.operand
         present = [each for each in inputs if each]
         says_last = is_last(value(old))
-        new = ours = editor.emit(operators().site, present, task.text, last, like, says_last)
+        text = (task._replace(pace=decision.pace) if site.is_symbolic else task).text
+        new = ours = editor.emit(operators().site, present, text, last, like, says_last)
         new.meta |= {
             name: site.node.meta[name] for name in ("stack_trace",) if name in site.node.meta
         }

@@ -25,6 +25,7 @@ from .nodes import aten, fuses, is_last, is_symbolic, sizes, value
 from .rules import borders, concatenation
 from .tails import Tail
 
+SWITCHED_OFF = {private.DETERMINISM, private.NO_CUDNN}
 GRADIENTS = "backward_data", "backward_filter"
 
 
@@ -136,7 +137,7 @@ def _stated(site: Site, layout_opt: bool, settings: Settings) -> Task | str:
         return "it is empty, or its size depends on the data"
     tf32, deterministic = private.flags()
     if deterministic or not torch.backends.cudnn.enabled:
-        return "determinism is asked for" if deterministic else "cuDNN is switched off"
+        return private.DETERMINISM if deterministic else private.NO_CUDNN
     last = rank > 1 and ((layout_opt and rank == 2) or any(map(is_last, (x, w, result))))
     axes = [
         per_axis(each, rank) for each in (stride, padding, dilation, extra if transposed else 0)

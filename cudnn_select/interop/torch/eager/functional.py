@@ -11,10 +11,11 @@ from torch.compiler import is_compiling
 from ....table import Table
 from ....tuning.algo import DEFAULT, AlgoArgument
 from ....tuning.cache import Cache
-from ..calls import Arguments, Ints, kind_of, pytorchs
+from ..calls import PYTORCHS, Arguments, Ints, arguments_of, kind_of, pytorchs
 from ..compiler import operator
 from ..task import Settings, Tensor
 from .routes import FUNCTIONS_SEEN, Route, route_for
+from .subclasses import Beneath, is_subclass
 
 #: What `kind_of` and hashing its result raise for calls that have no route.
 NO_KIND = TypeError, AttributeError, RuntimeError
@@ -38,11 +39,24 @@ def _convolve(x: Tensor, w: Tensor, bias: Tensor | None, given: tuple[Any, ...])
     except NO_KIND:
         route = None
     if route is None or not route.uses_left:
+        if any(map(is_subclass, (x, w, bias))):
+            return _for_a_subclass(x, w, bias, given)
         route = _find(x, w, bias, given)
     if route is None or route.run is None:
         return pytorchs(x, w, bias, Arguments(*given[:7]))
     route.uses_left -= 1
     return route.run(x, w, bias)
+
+
+def _for_a_subclass(x: Tensor, w: Tensor, bias: Tensor | None, given: tuple[Any, ...]) -> Tensor:
+    rank, transposed, *_ = arguments = Arguments(*given[:7])
+
+    def run(*args: Any, **kwargs: Any) -> Tensor:
+        x, w, bias, passed_on = arguments_of(rank, transposed, args, kwargs)
+        return _convolve(x, w, bias, (*passed_on, *given[7:]))
+
+    with Beneath(PYTORCHS[transposed][rank - 1], run):
+        return pytorchs(x, w, bias, arguments)
 
 
 def _find(x: Tensor, w: Tensor, bias: Tensor | None, given: tuple[Any, ...]) -> Route | None:
@@ -54,7 +68,7 @@ def _find(x: Tensor, w: Tensor, bias: Tensor | None, given: tuple[Any, ...]) -> 
     arguments, settings = Arguments(*hashable(given[:7])), Settings.of(*given[7:])
     if key is None:
         return None
-    route = route_for((x, w, bias), arguments, settings, FUNCTIONS_SEEN, compared=False)
+    route = route_for((x, w, bias), arguments, settings, FUNCTIONS_SEEN)
     return route and _routes.put(key, route)
 
 

@@ -8,6 +8,8 @@ are taken off again if its first call makes no such call, and has no norm that w
 from __future__ import annotations
 
 import contextlib
+import functools
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -18,30 +20,39 @@ import torch.nn.functional as F
 from torch import nn
 from torch.compiler import is_compiling, is_dynamo_compiling
 
+from ....errors import warn_once
 from ....problem import Shape
 from ....table import Table
 from ....tuning.plan import Countdown
 from .. import private
-from ..calls import PYTORCHS, Arguments, Convolver, kind_of
+from ..budget import Budget
+from ..calls import PYTORCHS, Arguments, Convolver, kind_of, refusal
 from ..task import Settings, Tensor
 from . import norms, patches
 from .functional import NO_KIND, hashable
-from .mode import SHY, names_a_convolution, per_thread, wants_the_mode
-from .routes import Route, is_first, route_for
+from .mode import SHY, convolve, names_a_convolution, per_thread, wants_the_mode
+from .routes import Route, Terms, is_first, measure, route_for
+from .subclasses import Beneath, is_subclass
 
 ATTRIBUTE = "_cudnn_select"
+MODEL_BUDGET = 10.0  # seconds
 
 _ORDINARY = nn.Conv1d, nn.Conv2d, nn.Conv3d
 _MOST_SHARED, _MOST_OWN = 1024, 64  # routes
 _TAKEN_ON_TRUST = 256  # calls
-_CROWDING = 2**25  # bytes
 
 
 class Accelerator:
     """What the modules of one model share. A copy has only the arguments."""
 
     def __init__(self, *arguments: Any) -> None:
-        self.settings = Settings.of(*arguments)
+        self.settings = settings = Settings.of(*arguments[:6])
+        (seconds,) = arguments[6:] or (MODEL_BUDGET,)
+        self.budget = Budget(seconds, settings.algo)
+        if settings.every_size:
+            self.budget = Budget(None)
+        #: Whether any call has been ours to judge.
+        self.has_met_a_call = False
         #: What a saved model has in its place, once for all its modules.
         self.saved = {"arguments": arguments}
         self.routes: Table[object, Route] = Table(_MOST_SHARED)
@@ -77,6 +88,8 @@ class Hook(patches.Watcher):
     def _start(self, module: nn.Module) -> None:
         self._module: Callable[[], Any] = weakref.ref(module)
         self.routes: Table[object, Route] = Table(_MOST_OWN)
+        #: Why its latest call was not ours to judge.
+        self.refusal = ""
         #: The shapes on which we have run its norm.
         self.normalises: Table[object, Shape] = Table(_MOST_OWN)
         self._seen: Table[object, bool] = Table(1024)
@@ -154,12 +167,16 @@ class Hook(patches.Watcher):
         if layer.padding_mode != "zeros":
             input, padding = F.pad(input, patches.side_padding(layer), layer.padding_mode), 0
         stride, dilation, groups = layer.stride, layer.dilation, layer.groups
+        function = PYTORCHS[0][self.rank - 1]
         # A layer that is left to PyTorch gains nothing to pay with, so it asks the least.
         if not (self._leaves(input) or is_compiling() or self.accelerator.is_resting()):
+            if type(input) is not Tensor and is_subclass(input):
+                with Beneath(function, functools.partial(convolve, self, function)):
+                    return function(input, weight, bias, stride, padding, dilation, groups)
             given = self.rank, False, stride, padding, dilation, groups, 0
             if run := self.find(input, weight, bias, given):
                 return run(input, weight, bias)
-        return PYTORCHS[0][self.rank - 1](input, weight, bias, stride, padding, dilation, groups)
+        return function(input, weight, bias, stride, padding, dilation, groups)
 
     def _leaves(self, x: Any) -> bool:
         """Whether such a call was PyTorch's lately. That is always right, so a rough key does."""
@@ -202,10 +219,27 @@ class Hook(patches.Watcher):
             if is_idle and not self._inside:
                 self._inside = None
                 patches.drop_hooks(module)
-        while mode.postponed and not mode.watched:
-            comparison = mode.postponed.pop(0)
-            if result is not None:
-                comparison()
+        if not mode.watched and (mode.postponed or mode.refused):
+            postponed, refused, mode.postponed, mode.refused = (
+                mode.postponed,
+                mode.refused,
+                [],
+                None,
+            )
+            measure(postponed, completed=result is not None or sys.exception() is None)
+            if refused:
+                refused._warn()
+
+    def _warn(self) -> None:
+        if not self.accelerator.has_met_a_call:
+            warn_once(self.refusal, f"PyTorch runs all of this model, since {self.refusal}")
+
+    def _refuse(self, reason: str) -> None:
+        self.refusal = reason
+        if reason and per_thread.mode.watched:
+            per_thread.mode.refused = self
+        elif reason:
+            self._warn()
 
     def find(self, x: Any, w: Any, bias: Any, given: tuple[Any, ...]) -> Convolver | None:
         """What runs this call, if it is ours. `given` holds the `Arguments`."""
@@ -213,12 +247,14 @@ class Hook(patches.Watcher):
             route = self.routes.get(kind_of(x, w, bias, given))
         except NO_KIND:
             route = None
+        if route and route.waits_to_repay and private.is_capturing():  # a graph is run often
+            route.uses_left = 0
         if route is None or not route.uses_left:
             route = self._route(x, w, bias, hashable(given))
             if route is None:
                 return None
         route.uses_left -= 1
-        if route.run is None and route.uses_left < 0 and not route.reason:
+        if route.run is None and route.uses_left < 0 and not (route.reason or route.postponed):
             self._left.put(_rough(x), Countdown().lasting(_TAKEN_ON_TRUST))
         return route.run
 
@@ -230,12 +266,17 @@ class Hook(patches.Watcher):
             return None
         if route is None or (not route.uses_left and route.review()):
             arguments, settings = Arguments(*given), accelerator.settings
-            later = per_thread.mode.postponed if per_thread.mode.watched and _crowds(x) else None
-            route = route_for((x, w, bias), arguments, settings, self._seen, True, later)
+            later = per_thread.mode.postponed if per_thread.mode.watched else None
+            terms = Terms(accelerator.budget, later, is_new=route is None)
+            route = route_for((x, w, bias), arguments, settings, self._seen, terms)
             if route is None:
+                self._refuse(refusal(x, w, bias))
                 return None
+            if private.DETERMINISM in route.reason:
+                self._refuse(private.DETERMINISM)
             accelerator.routes.put(key, route)
-        for task in route.tasks:  # an equal layer may have made it
+        accelerator.has_met_a_call |= bool(route.tasks)
+        for task in () if route.postponed else route.tasks:  # an equal layer may have made it
             is_first(task, self._seen)
         return self.routes.put(key, route)
 
@@ -246,12 +287,6 @@ patches.never_compile_alone(Hook.after)
 
 def _rough(x: Tensor) -> object:
     return x.shape, x.dtype, torch.is_grad_enabled(), torch.is_autocast_enabled()
-
-
-def _crowds(x: Any) -> bool:
-    """Whether a comparison's copy would raise the peak of a call that keeps few activations."""
-    is_large = type(x) is Tensor and x.layout == torch.strided and x.nbytes > _CROWDING
-    return is_large and not torch.is_grad_enabled() and 4 * x.nbytes > torch.cuda.memory_allocated()
 
 
 def hook_of(module: nn.Module) -> Hook | None:

@@ -5,17 +5,18 @@ from __future__ import annotations
 import functools
 import inspect
 import threading
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
-from ..calls import PYTORCHS
+from ..calls import PYTORCHS, arguments_of
 from ..group_norm import FUNCTIONS as NORMS
 from . import norms, patches
 from .functional import hashable
+from .routes import Unmeasured
+from .subclasses import beneath_subclasses
 
 if TYPE_CHECKING:
     from .hooks import Hook
@@ -32,22 +33,26 @@ _FUNCTIONS = {
 _NAMES = {function.__name__ for function in _FUNCTIONS}
 
 
-def ordinary_call(
-    input: Any, weight: Any, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1,
-    groups: Any = 1,
-) -> tuple[Any, ...]:  # fmt: skip
-    return input, weight, bias, stride, padding, dilation, groups, 0
-
-
-def _transposed_call(
-    input: Any, weight: Any, bias: Any = None, stride: Any = 1, padding: Any = 0,
-    output_padding: Any = 0, groups: Any = 1, dilation: Any = 1,
-) -> tuple[Any, ...]:  # fmt: skip
-    return input, weight, bias, stride, padding, dilation, groups, output_padding
-
-
 def wants_the_mode(hook: Hook | None) -> bool:
     return hook is not None and not isinstance(hook.module, SHY)
+
+
+def _normalise(hook: Hook, function: object, /, *args: Any, **kwargs: Any) -> Any:
+    if (y := norms.run(function, args, kwargs)) is not None:
+        hook.normalises.put(y.shape, y.shape)
+    return y
+
+
+def convolve(hook: Hook, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """None if the call is PyTorch's."""
+    x, w, bias, given = arguments_of(*_FUNCTIONS[function], args, kwargs)
+    run = hook.find(x, w, bias, hashable(given))
+    return run(x, w, bias) if run else None
+
+
+def _convolve_directly(hook: Hook, function: object, /, *args: Any, **kwargs: Any) -> Any:
+    hook.calls_directly = True
+    return convolve(hook, function, *args, **kwargs)
 
 
 class _Mode(TorchFunctionMode):
@@ -57,24 +62,20 @@ class _Mode(TorchFunctionMode):
         super().__init__()
         self.watched: list[Hook | None] = []
         self.entered = False
-        #: Comparisons that wait until the outermost of them has returned.
-        self.postponed: list[Callable[[], None]] = []
+        #: What waits until the outermost of them has returned.
+        self.postponed: list[Unmeasured] = []
+        self.refused: Hook | None = None
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
         hook = None if is_compiling() or not self.watched else self.watched[-1]
-        if hook and func in NORMS and (y := norms.run(func, args, kwargs)) is not None:
-            hook.normalises.put(y.shape, y.shape)
-            return y
-        if hook and func in _FUNCTIONS:
-            rank, transposed = _FUNCTIONS[func]
-            hook.calls_directly = True
-            x, w, bias, *rest = (_transposed_call if transposed else ordinary_call)(*args, **kwargs)
-            if run := hook.find(x, w, bias, hashable((rank, transposed, *rest))):
-                return run(x, w, bias)
-        return func(*args, **kwargs)
+        y = None
+        if hook and (func in NORMS or func in _FUNCTIONS):
+            run = functools.partial(_normalise if func in NORMS else _convolve_directly, hook, func)
+            y = beneath_subclasses(run, types, args, kwargs)
+        return func(*args, **kwargs) if y is None else y
 
     def follow(self) -> None:
         """Be on while the innermost module is watched, as far as other modes allow."""

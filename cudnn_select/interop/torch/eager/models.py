@@ -15,7 +15,7 @@ from ....tuning.algo import DEFAULT, AlgoArgument
 from ....tuning.cache import Cache
 from .. import private
 from . import patches
-from .hooks import Accelerator, Hook, detach, hook_of
+from .hooks import MODEL_BUDGET, Accelerator, Hook, detach, hook_of
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -36,15 +36,18 @@ def accelerate(
     strict_nan: bool = True,
     allow_transforms: bool = False,
     every_size: bool = False,
+    model_budget: float | None = MODEL_BUDGET,
 ) -> Model:
     """Let the model's convolutions use cudnn_select where it is measurably faster; return it.
 
     The model is changed in place, and keeps its classes, parameters and ``state_dict`` keys.
-    The policy arguments are those of `Conv2d`. Only a layer's first size waits for a search, and
-    later ones go as "adaptive", unless `every_size` is set.
+    The policy arguments are those of `Conv2d`. Its layers are tuned as its first call returns, for
+    `model_budget` seconds in all. Later sizes go as "adaptive". With `every_size` each waits for
+    its search, however long they all take.
     """
     require_module(model)
-    accelerator = Accelerator(algo, time_budget, cache, strict_nan, every_size, allow_transforms)
+    settings = algo, time_budget, cache, strict_nan, every_size, allow_transforms
+    accelerator = Accelerator(*settings, model_budget)
     for module in restore(model).modules():
         if not isinstance(module, patches.SCRIPTED):
             Hook(module, accelerator).attach(root=module is private.uncompiled(model))

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable
+from math import prod
+from typing import NamedTuple
 
 import torch
 
 from ....errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from ....table import Table
 from ....tuning.plan import Countdown
-from .. import autograd, precision, private
+from .. import autograd, payback, precision, private
+from ..budget import Budget
 from ..calls import Arguments, Convolver, Restated, pytorchs, restate
 from ..comparison import Baseline
-from ..runner import NO_MEMORY, REVIEW_AFTER, Runner, runner_for
-from ..task import BIASED, Settings, Task, Tensor, dtype_name
+from ..runner import NO_MEMORY, REVIEW_AFTER, Runner, is_set_up, runner_for
+from ..task import BIASED, Pace, Settings, Task, Tensor, dtype_name
 from ..verdicts import Case, Margin, Verdict
 from .fused import fuse
 
@@ -23,6 +25,12 @@ MARGIN = Margin(0.07, 3e-6, tie=0.02, cheap_host=0.7)
 
 #: Kinds of task that the six functions have met.
 FUNCTIONS_SEEN: Table[object, bool] = Table(4096)
+
+_CROWDING = 2**25  # bytes
+_NOT_REPAID = "this size has not yet come often enough to repay setting it up"
+
+#: Of each pass at any size, from its latest verdict.
+_paces: Table[Task, Pace] = Table(4096)
 
 
 def is_first(task: Task, seen: Table[object, bool]) -> bool:
@@ -51,6 +59,7 @@ class Route(Countdown):
         self.tasks: list[Task] = []
         self.verdicts: dict[str, Verdict] = {}
         self.theirs, self.postponed = frozenset[str](), False
+        self.waits_to_repay = False
         self._pending: list[tuple[Runner, Case | None]] = []
 
     def review(self) -> bool:
@@ -64,45 +73,63 @@ class Route(Countdown):
         return spent
 
 
+class Unmeasured(NamedTuple):
+    """A route that PyTorch runs until the model's call has returned."""
+
+    route: Route
+    seen: Table[object, bool]
+    budget: Budget
+
+
+class Terms(NamedTuple):
+    """For a call that is ours only if we win. Measuring may be put on the list for `later`."""
+
+    budget: Budget
+    later: list[Unmeasured] | None
+    is_new: bool  # else it has had a route before
+
+
 def route_for(
     tensors: tuple[Tensor, Tensor, Tensor | None],
     arguments: Arguments,
     settings: Settings,
     seen: Table[object, bool],
-    compared: bool,
-    later: list[Callable[[], None]] | None = None,
+    terms: Terms | None = None,
 ) -> Route | None:
-    """None for a call that is not ours to run, as on the CPU. Unless `compared`, ours runs.
-
-    Given `later`, a comparison is put on that list, and PyTorch runs this call.
-    """
+    """None for a call that is not ours to run, as on the CPU. Without `terms`, ours runs."""
     x, w, bias = tensors
     if (call := restate(x, w, bias, arguments)) is None:
         return None
     tf32, deterministic = private.flags()
-    if compared and deterministic:
-        return Route(tuple(x.shape), "not measured, since determinism is asked for")
+    if terms and deterministic:
+        return Route(tuple(x.shape), f"not measured, since {private.DETERMINISM}")
     tf32 &= call.dtype == torch.float32
     stated = call.spec, dtype_name(call.dtype), x.get_device(), tf32, deterministic, settings
     wanted = {"backward_data": x.requires_grad, "backward_filter": w.requires_grad}
     tasks = [Task("forward", *stated, BIASED[bias is not None])]
     tasks += [Task(name, *stated) for name in wanted if wanted[name] and torch.is_grad_enabled()]
+    route = Route(tuple(x.shape))
+    if terms and terms.is_new and (calls := _calls_to_repay(tasks, seen)):
+        route.uses_left, route.reason, route.waits_to_repay = calls, _NOT_REPAID, True
+        return route
     try:
         runner_for(tasks[0])
     except (ArgumentError, ArgumentTypeError):
         return None
-    route, baseline = Route(tuple(x.shape)), Baseline(call.spec.channels_last)
-    if later is not None and _waits(tasks[0], baseline, seen):
-        later.append(lambda: _judge(route, _runners(tasks), baseline, seen))
-        route.uses_left, route.postponed = 1, True
-        return route
+    route.tasks = tasks
+    if terms and any(_waits(task, seen) for task in tasks):
+        unmeasured = Unmeasured(route, seen, terms.budget)
+        if terms.later is not None and _is_better_later(tasks[0], x):
+            terms.later.append(unmeasured)
+            route.postponed = True
+            return route
+        _spend([unmeasured])
     runners = _runners(tasks)
-    route.tasks = [each.task for each in runners.values()]
-    if compared:
-        _judge(route, runners, baseline, seen)
+    if terms:
+        _judge(route, seen, terms.budget)
     else:
         route._pending = [(each, None) for each in runners.values() if get_ready(each, seen)]
-    if not compared or not MARGIN.objection(route.verdicts.values()):
+    if not terms or not MARGIN.objection(route.verdicts.values()):
         _connect(route, tasks[0], runners, call, tensors, arguments)
     if private.is_capturing():  # nothing could be measured
         route.uses_left, route._pending = 1, []
@@ -111,25 +138,74 @@ def route_for(
     return route
 
 
+def _calls_to_repay(tasks: list[Task], seen: Table[object, bool]) -> int:
+    """It must be quick, since sizes that never come back pay for it."""
+    if not payback.may_wait(tasks[0]) or private.is_capturing() or is_set_up(tasks[0]):
+        return 0
+    kinds = [task.at_any_size for task in tasks]
+    paces = [pace for each in kinds if seen.get(each) and (pace := _paces.get(each))]
+    is_known = len(paces) == len(tasks)
+    return payback.calls_to_repay(zip(paces, tasks, strict=True)) if is_known else 0
+
+
+def _is_better_later(task: Task, x: Tensor) -> bool:
+    """Searches go in the order of their promise, which needs all layers to be known.
+
+    And a comparison's copy of a large input would raise the peak of a call without gradients.
+    """
+    is_large = x.nbytes > _CROWDING and not torch.is_grad_enabled()
+    return task.searches or (is_large and 4 * x.nbytes > torch.cuda.memory_allocated())
+
+
 def _runners(tasks: list[Task]) -> dict[str, Runner]:
     return {task.pass_: runner_for(precision.like_pytorch(task)) for task in tasks}
 
 
-def _waits(task: Task, baseline: Baseline, seen: Table[object, bool]) -> bool:
+def _case(task: Task) -> Case:
+    return Case(runner_for(precision.like_pytorch(task)), Baseline(task.spec.channels_last))
+
+
+def _waits(task: Task, seen: Table[object, bool]) -> bool:
     """Whether anything would be measured for it."""
-    if precision.would_measure(task):
-        return True
-    case = Case(runner_for(precision.like_pytorch(task)), baseline)
-    return case.waits(not seen.get(case.runner.task.at_any_size))
+    return precision.would_measure(task) or _case(task).waits(not seen.get(task.at_any_size))
 
 
-def _judge(
-    route: Route, runners: dict[str, Runner], baseline: Baseline, seen: Table[object, bool]
-) -> None:
-    for name, runner in runners.items():
-        case = Case(runner, baseline)
-        route.verdicts[name] = case.verdict(is_first(case.runner.task, seen))
-        if not route.verdicts[name].final and case.runner.task.algo != "instant":
+def _spend(unmeasured: list[Unmeasured]) -> None:
+    """A postponed route has counted its calls down from -1."""
+    for budget in dict.fromkeys(each.budget for each in unmeasured):
+        with budget.spending():
+            layers = [
+                (max(1, -1 - route.uses_left), _unmeasured_cases(route, seen))
+                for route, seen, its in unmeasured
+                if its is budget
+            ]
+        budget.spend(layers)
+
+
+def _unmeasured_cases(route: Route, seen: Table[object, bool]) -> list[Case]:
+    cases = {task: _case(task) for task in route.tasks}
+    return [case for task, case in cases.items() if case.waits(not seen.get(task.at_any_size))]
+
+
+def measure(unmeasured: list[Unmeasured], completed: bool) -> None:
+    """Each route is made afresh at its next call, whatever happens here."""
+    try:
+        if completed:
+            _spend(unmeasured)
+            for each in unmeasured:
+                _judge(*each)
+    finally:
+        for each in unmeasured:
+            each.route.uses_left = 0
+
+
+def _judge(route: Route, seen: Table[object, bool], budget: Budget) -> None:
+    for task in route.tasks:
+        case = _case(task)
+        verdict = route.verdicts[task.pass_] = budget.verdict(case, is_first(task, seen))
+        _paces.put(task.at_any_size, verdict.pace(prod(task.spec.x_shape)))
+        is_open = verdict.origin in ("borrowed", "estimated", "disturbed", "failed")
+        if is_open and task.algo != "instant":
             route._pending.append((case.runner, case))
     theirs = sum(each.theirs.device for each in route.verdicts.values())
     route.theirs = frozenset(

@@ -12,8 +12,7 @@ from torch.fx import Node
 
 from .....problem import Padding, Shape
 from ... import precision, private
-from ...calls import PYTORCHS, per_axis
-from ...eager.mode import ordinary_call
+from ...calls import PYTORCHS, ordinary_call, per_axis
 from ...task import DTYPES, Tensor
 from .. import inductor
 from ..nodes import sizes
