@@ -14,7 +14,7 @@ from cudnn_select.policy import Policy
 from cudnn_select.tuning.checking.scratch import GUARD
 from cudnn_select.tuning.modes import Tuner
 from cudnn_select.tuning.ranking import Effort
-from cudnn_select.tuning.search.bench import GpuBench
+from cudnn_select.tuning.search.bench import GpuBench, in_haste
 from cudnn_select.tuning.search.score import Search
 from cudnn_select.tuning.search.strategy import Strategy
 from cudnn_select.tuning.selector import Selector
@@ -204,3 +204,12 @@ def test_a_frugal_search_serves_only_a_frugal_policy(cpu, tmp_path):
 
     assert [source(each, "a") for each in (True, True, False)] == ["timed", "stored", "timed"]
     assert [source(each, "b") for each in (False, True)] == ["timed", "stored"]
+
+
+def test_a_search_in_haste_compiles_nothing_and_is_not_the_last_word(cpu):
+    p, cache = SMALL.replace(groups=8), Cache(None)
+    with in_haste():
+        hasty, _ = choose(cpu, p, cache=cache)
+    assert "there was no time to compile it" in {trial.dropped for trial in hasty.ranking}
+    assert hasty.name.startswith(("engine", "flip", "repair"))
+    assert choose(cpu, p, cache=cache, time_budget=2)[0].name.startswith(("depthwise", "sliding"))

@@ -29,6 +29,8 @@ class Scripted:
 
 
 class ScriptedBench:
+    passed_over = False
+
     def __init__(self):
         self.now, self.screened, self.timed = 0.0, [], []
 

@@ -73,6 +73,15 @@ def test_it_goes_to_the_greatest_gains_and_a_later_process_goes_on(rig, searches
     assert "near the hardware's limit" in ours.report(model)
 
 
+def test_lesser_passes_get_a_brief_search_which_only_an_endless_budget_repeats(searches, tmp_path):
+    plain, cache = chain(3, 400, 2), Cache(tmp_path)
+    for _ in range(2):
+        in_a_later_process(plain, model_budget=3, cache=cache)
+    assert [k for k, _ in searches] == [400, 3, 2]
+    in_a_later_process(plain, model_budget=None, cache=cache)
+    assert [k for k, _ in searches[3:]] == [3, 2]
+
+
 def test_what_is_left_is_not_tuned_as_it_recurs(rig, searches):
     model = in_a_later_process(chain(4), model_budget=0)
     for size in [6] * 300 + [7] * 1100:

@@ -150,7 +150,7 @@ def test_a_race_keeps_the_best_times_and_notices_if_most_are_far_off(monkeypatch
         return [timer.Burst(timer.Timing(each, 1), 0, 1) for each in times]
 
     rounds = {"ours": runs(9, 30, 9), "theirs": runs(later, 5, later)}
-    monkeypatch.setattr(timer, "compare", lambda *_: rounds)
+    monkeypatch.setattr(timer, "compare", lambda *_, **__: rounds)
     monkeypatch.setattr(disturbance, "lost_seconds", lambda: 0)
     monkeypatch.delenv(disturbance.VARIABLE)
     assert comparison.race({}) == ({"ours": (9, 1), "theirs": (5, 1)}, disturbed)

@@ -27,6 +27,7 @@ _DYNAMIC_SHARED = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 _ALWAYS_ALLOWED = 48 * 1024
 
 _compiling: dict[tuple[str, int], threading.Lock] = {}
+_ready: set[tuple[str, int]] = set()
 
 
 def target(capability: int) -> str:
@@ -55,16 +56,21 @@ def _run_nvrtc(text: str, options: tuple[str, ...], machine_code: bool) -> bytes
         nvrtc.destroyProgram(program)
 
 
-@functools.cache
-def _compiled(text: str, capability: int) -> bytes | str:
-    """The code, or the compiler's complaint."""
+def _options(capability: int) -> tuple[tuple[str, ...], bool]:
+    """With whether they give machine code."""
     try:
         known = cupy().cuda.nvrtc.getSupportedArchs()
     except (OSError, RuntimeError) as error:
         raise InstallationError(f"cannot compile kernels: {error}\n{INSTALL_HINT}") from error
     native = capability in known  # else the driver finishes the job
     nearest = max((each for each in known if each <= capability), default=capability)
-    options = (*OPTIONS, f"-arch={target(nearest) if native else f'compute_{nearest}'}")
+    return (*OPTIONS, f"-arch={target(nearest) if native else f'compute_{nearest}'}"), native
+
+
+@functools.cache
+def _compiled(text: str, capability: int) -> bytes | str:
+    """The code, or the compiler's complaint."""
+    options, native = _options(capability)
     if file := _file(text, options):
         with contextlib.suppress(OSError):
             stored = file.read_bytes()
@@ -81,7 +87,17 @@ def _compiled(text: str, capability: int) -> bytes | str:
 def _code(text: str, capability: int) -> bytes | str:
     """It waits for a thread that is at this text already."""
     with _compiling.setdefault((text, capability), threading.Lock()):
-        return _compiled(text, capability)
+        code = _compiled(text, capability)
+    _ready.add((text, capability))
+    return code
+
+
+def is_compiled(text: str, capability: int) -> bool:
+    """In this process, or by an earlier one."""
+    if (text, capability) in _ready:
+        return True
+    file = _file(text, _options(capability)[0])
+    return file is not None and file.exists()
 
 
 def compilers() -> ThreadPoolExecutor:

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ..candidates import registry
-from ..candidates.cudnn.ranking import as_cudnn_ranks
 from ..candidates.families import involving
 from ..errors import OutOfMemoryError, warn_once
 from ..problem import Problem
@@ -32,7 +31,6 @@ SEARCHING = threading.RLock()
 
 _NEAR = 8  # the most by which a neighbour's work may differ, for its leaders to be trusted
 _LEADERS = 4
-_CUDNNS_FIRST = 10  # as many as PyTorch times
 _FAR_ABOVE = 8  # times our estimate of the best
 
 
@@ -100,6 +98,8 @@ def _searched(selector: Selector, effort: Effort) -> Plan:
             ranking = _if_its_leaders_hold(strategy, *near)
         if ranking is None:
             strategy.run()
+            if search.cut_short and effort.seconds:
+                strategy.attempt_cudnns_first()
             ranking = replace(search.finish(), known=registry.kinds())
         ranking = replace(ranking, disturbed=disturbed or is_disturbed(scattered=search.scattered))
         is_far_off = max(1e-3, _FAR_ABOVE * strategy.estimate) < search.best < math.inf
@@ -132,10 +132,9 @@ def _near_search(selector: Selector, effort: Effort) -> tuple[Ranking, float] | 
 
 def _if_its_leaders_hold(strategy: Strategy, near: Ranking, ratio: float) -> Ranking | None:
     search, theirs = strategy.search, [trial for trial in near.trials if not trial.dropped]
-    p, builder = strategy.problem, strategy.builder
     leaders = (registry.known(t.name) for t in theirs if t.cost < 1.5 * theirs[0].cost)
     strategy.attempt_each(strategy.precompiled(filter(None, leaders)), _LEADERS)
-    strategy.attempt_each(strategy.precompiled(as_cudnn_ranks(p, builder)), _CUDNNS_FIRST)
+    strategy.attempt_cudnns_first()
     # Smaller problems fill the GPU less well.
     expected = 1.2 * theirs[0].cost * ratio ** (1 if ratio > 1 else 0.75) + 2e-6
     ranking = search.finish() if search.best <= expected else None

@@ -234,6 +234,9 @@ def running():
             (context.this_thread, "lease", None),
             (context.this_thread, "state", None),
             (compiler, "_compiled", compiled),
+            (compiler, "_options", lambda _: ((), True)),
+            (compiler, "_file", lambda *_: None),
+            (compiler, "_ready", set()),
             (compiler, "_module", functools.cache(compiler._module.__wrapped__)),
             (compiler, "load", functools.cache(compiler.load.__wrapped__)),
             (

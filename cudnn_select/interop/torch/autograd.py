@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from . import precision, private
 from .runner import operator_of, runner_for
 from .task import BIASED, Spec, Task, Tensor
+
+T = TypeVar("T")
 
 
 class Passes(NamedTuple):
@@ -74,3 +76,16 @@ def eager(passes: Passes, pass_: str, a: Tensor, b: Tensor, bias: Tensor | None 
         return passes.run(pass_, a, b, bias)
     result: Tensor = _Pass.apply(a, b, bias, passes, pass_)  # type: ignore[no-untyped-call]
     return result
+
+
+def on_autograds_thread(function: Callable[[], T], device: int) -> T:
+    """Calls it where the backward passes of that GPU run."""
+    if private.compiles_autograd():
+        return function()
+    results: list[T] = []
+    with torch.inference_mode(False), torch.enable_grad():
+        leaf = torch.zeros((), device=torch.device(private.DEVICE, max(0, device)))
+        copy = leaf.requires_grad_().clone()
+        copy.register_hook(lambda _: results.append(function()))  # type: ignore[no-untyped-call]
+        torch.autograd.grad(copy, leaf)
+    return results[0]

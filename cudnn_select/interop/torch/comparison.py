@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from math import prod
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -18,6 +17,7 @@ from ...tuning.search.disturbance import is_disturbed
 from ...tuning.search.timer import Timing
 from ...tuning.timed import SEARCHING
 from . import private, runner
+from .autograd import on_autograds_thread
 from .runner import Runner, runner_for
 from .task import Spec, Tensor
 
@@ -34,7 +34,10 @@ class Baseline(NamedTuple):
     spec: Spec | None = None
 
 
+T = TypeVar("T")
 Calls = Mapping[str, Callable[[], object]]
+
+_REPEATS = 10
 
 
 def _best(runs: list[timer.Burst]) -> Timing:
@@ -44,7 +47,7 @@ def _best(runs: list[timer.Burst]) -> Timing:
 
 def race(calls: Calls) -> tuple[dict[str, Timing], bool]:
     """The time of each, and whether something disturbed them."""
-    disturbed, runs = is_disturbed(), timer.compare(calls, 5)
+    disturbed, runs = is_disturbed(), timer.compare(calls, 5, repeats=_REPEATS)
     disturbed = disturbed or is_disturbed(scattered=any(map(timer.is_scattered, runs.values())))
     return {name: _best(each) for name, each in runs.items()}, disturbed
 
@@ -101,26 +104,34 @@ def _theirs(times: Mapping[str, Timing], baseline: Baseline) -> Timing:
     return Timing(device, host + share * one_pass.host + copy.host)
 
 
-@contextlib.contextmanager
-def _measuring(ours: Runner) -> Iterator[None]:
-    with (
-        SEARCHING,
-        runner.as_host(ours.task.device),
-        torch.no_grad(),
-        torch.autocast(private.DEVICE, enabled=False),
-    ):
-        yield
+def _measured(ours: Runner, baseline: Baseline, timing: Callable[[], T]) -> T:
+    """PyTorch keeps its own search's results for each thread, and autograd has its own."""
+
+    def run() -> T:
+        with (
+            SEARCHING,
+            runner.as_host(ours.task.device),
+            torch.no_grad(),
+            torch.autocast(private.DEVICE, enabled=False),
+        ):
+            return timing()
+
+    is_eager_gradient = baseline.share is None and ours.task.pass_ != "forward"
+    if is_eager_gradient and torch.backends.cudnn.benchmark:
+        return on_autograds_thread(run, ours.task.device)
+    return run()
 
 
 def measure(ours: Runner, baseline: Baseline) -> tuple[Timing, Timing, bool]:
     """Their time and ours, on tensors of our own, and whether something disturbed them."""
-    with _measuring(ours), progress.display.tuning(ours.binding.problem):
-        times, disturbed = race(_calls(ours, baseline, with_ours=True))
+    with progress.display.tuning(ours.binding.problem):
+        times, disturbed = _measured(ours, baseline, lambda: race(_calls(ours, baseline, True)))
     return _theirs(times, baseline), times["ours"], disturbed
 
 
 def glance(ours: Runner, baseline: Baseline) -> Timing:
     """Their time, roughly."""
-    with _measuring(ours):
-        runs = timer.compare(_calls(ours, baseline, with_ours=False), 2)
+    runs = _measured(
+        ours, baseline, lambda: timer.compare(_calls(ours, baseline, False), 1, repeats=4)
+    )
     return _theirs({name: _best(each) for name, each in runs.items()}, baseline)

@@ -89,6 +89,11 @@ def is_being_compiled() -> bool:
     return torch.compiler.is_compiling() or bool(dynamo_is_watching())
 
 
+def compiles_autograd() -> bool:
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return bool(getattr(module, "compiled_autograd_enabled", False))
+
+
 def _waits_for_this_backward(frame: FrameType) -> bool:
     return frame.f_code.co_name == "_engine_run_backward" and _C._current_graph_task_id() >= 0
 

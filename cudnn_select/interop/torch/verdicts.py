@@ -22,10 +22,10 @@ from .comparison import Baseline
 from .runner import NO_MEMORY, Runner
 from .task import Pace
 
-#: What was "disturbed" holds for this process alone. The last three stay with PyTorch: it is
-#: "spared" a search for good, or "left" for a later process.
+#: A "brief" search had only a share of a model's budget, and what was "disturbed" holds for this
+#: process alone. The last three stay with PyTorch; what is "left" waits for a later process.
 Origin = Literal[
-    "timed", "stored", "borrowed", "estimated", "disturbed", "failed", "spared", "left"
+    "timed", "stored", "brief", "borrowed", "estimated", "disturbed", "failed", "spared", "left"
 ]
 
 NEAR_THE_LIMIT = "PyTorch is near the hardware's limit"
@@ -45,7 +45,7 @@ class Verdict(NamedTuple):
 
     @property
     def final(self) -> bool:
-        return self.origin in ("timed", "stored", "spared")
+        return self.origin in ("timed", "stored", "brief", "spared")
 
     @property
     def is_untried(self) -> bool:
@@ -109,7 +109,7 @@ class _Measured(NamedTuple):
 
 
 #: Of lines on one size, the one that counts comes first.
-_RANKS = {"stored": 0, "spared": 1, "disturbed": 2}
+_RANKS = {"stored": 0, "brief": 1, "disturbed": 2, "spared": 3}
 
 _disturbed: Table[object, list[_Measured]] = Table(4096)
 
@@ -159,15 +159,15 @@ class Case:
             cache.log.append(self.subject, line)
         return verdict
 
-    def timed(self, seconds: float | None = None) -> Verdict:
+    def timed(self, seconds: float | None = None, origin: Origin = "stored") -> Verdict:
         plan, selector = self.runner.tune(seconds), self.runner.selector()
         theirs, ours, disturbed = comparison.measure(self.runner, self._baseline)
         if plan.is_stopgap:  # memory is short, so this says little
             return Verdict(theirs, ours, "estimated", _without_knobs(plan))
         search = selector.cache.get(selector.key, selector.effort(0))
-        origin: Origin = "disturbed" if disturbed or (search and search.disturbed) else "stored"
+        origin = "disturbed" if disturbed or (search and search.disturbed) else origin
         verdict = self._keep(Verdict(theirs, ours, origin, _without_knobs(plan)))
-        return verdict._replace(origin="timed") if verdict.final else verdict
+        return verdict._replace(origin="timed") if origin == "stored" else verdict
 
     def theirs(self) -> Timing:
         """Roughly, and with no search."""
@@ -194,19 +194,22 @@ class Case:
         ours = min(ours, plan.choice.time or ours, theirs)
         return Verdict(Timing(theirs, 0), Timing(ours, 0), "estimated", _without_knobs(plan))
 
-    def waits(self, first: bool) -> bool:
-        """Whether `verdict` would measure. Only the `first` size of a layer waits for that."""
+    def waits(self, first: bool, thorough: bool) -> bool:
+        """Whether it is to be measured now. Only the `first` size of a layer waits for that."""
         task = self.runner.task
         if not (first or task.settings.every_size) or task.algo in ("instant", "adaptive"):
             return False
         if private.is_capturing():
             return False
-        known = self.known()
-        return not (known and (known.final or known.origin == "disturbed"))
+        enough = ("stored", "disturbed") if thorough else ("stored", "disturbed", "brief", "spared")
+        return not ((known := self.known()) and known.origin in enough)
 
-    def verdict(self, first: bool, seconds: float | None = None) -> Verdict:
+    def verdict(self, measured: bool, seconds: float | None = None) -> Verdict:
+        """With `seconds`, its search is a brief one."""
         try:
-            return self.timed(seconds) if self.waits(first) else self.known() or self._estimated()
+            if measured:
+                return self.timed(seconds, "stored" if seconds is None else "brief")
+            return self.known() or self._estimated()
         except CANNOT_RUN as error:
             return Verdict(_NOTHING, _NOTHING, "failed", str(error).splitlines()[0])
 

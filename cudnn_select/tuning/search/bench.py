@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable
+import threading
+from collections.abc import Iterable, Iterator
 
 from ...candidates.builder import Builder
 from ...candidates.cudnn.classic import as_classic_sees, describe, from_results
@@ -16,7 +17,7 @@ from ...program.executable import Executable
 from ...program.kernels import Source, text_of
 from ...program.steps import NARROWED, TRANSFORMS, Flaw
 from ...runtime import memory, once
-from ...runtime.compiler import compile_together
+from ...runtime.compiler import compile_together, is_compiled
 from ...text import format_size
 from ..checking.gate import Gate
 from ..checking.scratch import Scratch
@@ -27,6 +28,23 @@ from .bounds import Bounds
 from .timer import Burst, Timing
 
 _SMALL_WORKSPACE, _MODEST_WORKSPACE = 2**25, 2**28
+
+
+class _Haste(threading.local):
+    is_on = False
+
+
+haste = _Haste()
+
+
+@contextlib.contextmanager
+def in_haste() -> Iterator[None]:
+    """This thread's searches pass over what they would have to wait for the compiler for."""
+    before, haste.is_on = haste.is_on, True
+    try:
+        yield
+    finally:
+        haste.is_on = before
 
 
 def kernel_texts(candidates: Iterable[Candidate], p: Problem, builder: Builder) -> set[str]:
@@ -44,13 +62,21 @@ class GpuBench:
     def __init__(self, gate: Gate, builder: Builder, effort: Effort) -> None:
         self.gate, self.builder, self.scratch = gate, builder, gate.scratch
         self.problem, self._is_frugal = self.scratch.problem, effort.frugal
+        self.passed_over = False
         self._bounds = Bounds(self.problem, builder, max(effort.seconds, 0.1) / 100)
 
     def clock(self) -> float:
         return once.clock()
 
     def prepare(self, candidate: Candidate) -> Executable:
-        return Executable(lower(candidate, self.problem, self.builder), self.scratch.context)
+        program = lower(candidate, self.problem, self.builder)
+        # The kernels around a plain engine are small, and all layers share them.
+        if haste.is_on and (candidate.rewrites or Trait.LIBRARY not in candidate.solver.traits):
+            capability = self.builder.hardware.capability
+            is_ready = all(is_compiled(text_of(each), capability) for each in program.sources)
+            self.passed_over |= not is_ready
+            require(is_ready, "there was no time to compile it")
+        return Executable(program, self.scratch.context)
 
     def hopeless(self, candidate: Candidate, executable: Executable, best: float) -> str | None:
         """Why it cannot beat the `best` time, where that is plain without running it."""
@@ -68,8 +94,9 @@ class GpuBench:
         return None
 
     def compile_ahead(self, candidates: Iterable[Candidate]) -> None:
-        texts = kernel_texts(candidates, self.problem, self.builder)
-        compile_together(texts, self.builder.hardware.capability)
+        if not haste.is_on:
+            texts = kernel_texts(candidates, self.problem, self.builder)
+            compile_together(texts, self.builder.hardware.capability)
 
     def bound(
         self, candidate: Candidate, executable: Executable, enough: float, best: float

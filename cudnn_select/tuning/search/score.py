@@ -24,6 +24,8 @@ _FINAL_SHARE = 0.1  # of the budget, kept for the final rounds and the checks
 
 
 class Bench(Protocol):
+    passed_over: bool  # a candidate, for lack of time
+
     def clock(self) -> float: ...
 
     def prepare(self, candidate: Candidate) -> Executable: ...
@@ -216,5 +218,5 @@ class Search:
             if lighter and affordable and self._passes(trial.name):
                 least = trial.workspace or 0
         dropped = [trial for trial in self.trials.values() if trial.dropped]
-        effort = replace(self.effort, finished=not self.cut_short)
+        effort = replace(self.effort, finished=not (self.cut_short or self.bench.passed_over))
         return Ranking((*self._ordered(finalists), *dropped), effort)

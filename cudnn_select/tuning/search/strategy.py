@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from ...candidates.builder import Builder
 from ...candidates.cudnn import variations
-from ...candidates.cudnn.ranking import in_cudnn_order
+from ...candidates.cudnn.ranking import as_cudnn_ranks, in_cudnn_order
 from ...candidates.families import Family, families, split_to_fit
 from ...candidates.kind import Candidate, Chain, Trait, chain_name
 from ...problem import Problem
@@ -16,11 +16,13 @@ from ...program.kernels import text_of
 from ...text import format_time
 from ..checking.scratch import over_range
 from ..choice import Trial
-from .bench import kernel_texts
+from .bench import haste, kernel_texts
 from .score import Search
 from .sweep import Sweep
 
 _FIRST_LOOK = 3  # engines timed in each family before any family is searched further
+_CUDNNS_FIRST = 10  # as many as PyTorch times
+_QUICK = 1e-3  # seconds a call
 _FOLDS = 4, 8  # of each kind, for the default search and for the exhaustive one
 _CONTENDING = 1.5  # how far behind a family may be and still be searched to the end
 _LIKELY = 3  # times the best estimate
@@ -100,6 +102,13 @@ class Strategy:
             Sweep(search, self.problem, self.builder).run(chains, listed)
         self._split_leader()
 
+    def attempt_cudnns_first(self) -> None:
+        """For a search that ends early. Quick ones are timed whatever the budget says."""
+        ranked = self.precompiled(as_cudnn_ranks(self.problem, self.builder))
+        for candidate in itertools.islice(ranked, _CUDNNS_FIRST):
+            if self.search.best < _QUICK or self.search.goes_on():
+                self.search.attempt(candidate)
+
     def attempt_each(self, candidates: Iterable[Candidate], most: float = math.inf) -> list[Trial]:
         """Attempt candidates until `most` have been timed, or have turned out to be too slow."""
         trials = []
@@ -135,6 +144,9 @@ class Strategy:
         if family.chain or family.fused or math.prod(self.problem.kernel) > _QUICK_TO_COMPILE:
             return False
         search = self.search
+        if haste.is_on:
+            search.bench.passed_over = True
+            return False
         built = (
             each
             for name, each in search.candidates.items()

@@ -125,7 +125,7 @@ def is_scattered(runs: Collection[Burst]) -> bool:
 
 
 def compare(
-    calls: Mapping[K, Work], rounds: int = 7, *, cold: bool = False
+    calls: Mapping[K, Work], rounds: int = 7, *, cold: bool = False, repeats: int = 30
 ) -> dict[K, list[Burst]]:
     """Warm the calls up, then time them all the same way. Very slow ones get fewer rounds."""
     expected = {key: first_call(call) for key, call in calls.items()}
@@ -134,6 +134,6 @@ def compare(
         rounds = min(rounds, 3)
 
     def measure(key: K) -> Burst:
-        return cold_call(calls[key]) if cold else burst(calls[key], expected[key], 1.5e-3, 30)
+        return cold_call(calls[key]) if cold else burst(calls[key], expected[key], 1.5e-3, repeats)
 
     return shuffled_rounds(calls, rounds, measure)

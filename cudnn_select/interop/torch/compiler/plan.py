@@ -123,7 +123,8 @@ class Planner:
             if given
             else _liked_orders(sites)
         )
-        self._budget.spend((1, [each]) for each in _first_cases(liked if may_reorder else theirs))
+        due = _first_cases(liked if may_reorder else theirs, self._budget)
+        self._budget.spend((1, [each]) for each in due)
         if may_reorder and liked != theirs:
             decisions = [self._best(site, liked[site]) for site in sites]
             can_run = all(each.verdict.origin != "failed" for each in decisions)
@@ -157,13 +158,13 @@ def _is_first(site: Site, case: Case) -> bool:
     return not (site.is_symbolic and case.known())
 
 
-def _first_cases(orders: Mapping[Site, bool]) -> Iterator[Case]:
+def _first_cases(orders: Mapping[Site, bool], budget: Budget) -> Iterator[Case]:
     """Those that each site starts with, if they have yet to be measured."""
     for site, last in orders.items():
         stated = (site.extra_share, site.extra) if last and site.extra else (site.share, None)
         for sliced in (True, False) if site.within and last else (False,):
             case = _case(site, last, sliced, *stated)
-            if case.waits(_is_first(site, case)):
+            if budget.waits(case, _is_first(site, case)):
                 yield case
 
 

@@ -94,6 +94,8 @@ class Hook(patches.Watcher):
         self.normalises: Table[object, Shape] = Table(_MOST_OWN)
         self._seen: Table[object, bool] = Table(1024)
         self._left: Table[object, Countdown] = Table(_MOST_OWN)
+        #: By kind, the elements of the latest new size, and the calls that it must wait.
+        self._waits: dict[object, tuple[int, int]] = {}
         self._inside: set[int] | None = set()  # threads; None once the hooks are off
 
     @property
@@ -258,13 +260,22 @@ class Hook(patches.Watcher):
             self._left.put(_rough(x), Countdown().lasting(_TAKEN_ON_TRUST))
         return route.run
 
+    def _likely_wait(self, x: Any, w: Any) -> int:
+        """That of a similar size. Working it out costs a tenth of PyTorch's own set-up."""
+        if not self._waits or type(x) is not Tensor or private.is_capturing():
+            return 0
+        elements, calls = self._waits.get((w.shape, *_rough(x)[1:]), (0, 0))
+        return calls if elements / 2 < x.numel() < 2 * elements else 0
+
     def _route(self, x: Any, w: Any, bias: Any, given: tuple[Any, ...]) -> Route | None:
         accelerator, key = self.accelerator, None
         with contextlib.suppress(*NO_KIND):
             route, key = accelerator.routes.get(kind := kind_of(x, w, bias, given)), kind
         if key is None:
             return None
-        if route is None or (not route.uses_left and route.review()):
+        if route is None and (calls := self._likely_wait(x, w)):
+            route = accelerator.routes.put(key, Route(tuple(x.shape)).waiting(calls))
+        elif route is None or (not route.uses_left and route.review()):
             arguments, settings = Arguments(*given), accelerator.settings
             later = per_thread.mode.postponed if per_thread.mode.watched else None
             terms = Terms(accelerator.budget, later, is_new=route is None)
@@ -274,6 +285,8 @@ class Hook(patches.Watcher):
                 return None
             if private.DETERMINISM in route.reason:
                 self._refuse(private.DETERMINISM)
+            if route.waits_to_repay:
+                self._waits[w.shape, *_rough(x)[1:]] = x.numel(), route.uses
             accelerator.routes.put(key, route)
         accelerator.has_met_a_call |= bool(route.tasks)
         for task in () if route.postponed else route.tasks:  # an equal layer may have made it

@@ -14,7 +14,6 @@ from torch.overrides import TorchFunctionMode
 from ..calls import PYTORCHS, arguments_of
 from ..group_norm import FUNCTIONS as NORMS
 from . import norms, patches
-from .functional import hashable
 from .routes import Unmeasured
 from .subclasses import beneath_subclasses
 
@@ -46,7 +45,7 @@ def _normalise(hook: Hook, function: object, /, *args: Any, **kwargs: Any) -> An
 def convolve(hook: Hook, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """None if the call is PyTorch's."""
     x, w, bias, given = arguments_of(*_FUNCTIONS[function], args, kwargs)
-    run = hook.find(x, w, bias, hashable(given))
+    run = hook.find(x, w, bias, given)
     return run(x, w, bias) if run else None
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from collections.abc import Iterator
 from math import prod
 from typing import NamedTuple
 
@@ -62,6 +63,10 @@ class Route(Countdown):
         self.waits_to_repay = False
         self._pending: list[tuple[Runner, Case | None]] = []
 
+    def waiting(self, calls: int) -> Route:
+        self.reason, self.waits_to_repay = _NOT_REPAID, True
+        return self.lasting(calls)
+
     def review(self) -> bool:
         """Whether the route should now be made afresh. If so, it is never used again."""
         tuned = [
@@ -110,14 +115,13 @@ def route_for(
     tasks += [Task(name, *stated) for name in wanted if wanted[name] and torch.is_grad_enabled()]
     route = Route(tuple(x.shape))
     if terms and terms.is_new and (calls := _calls_to_repay(tasks, seen)):
-        route.uses_left, route.reason, route.waits_to_repay = calls, _NOT_REPAID, True
-        return route
+        return route.waiting(calls)
     try:
         runner_for(tasks[0])
     except (ArgumentError, ArgumentTypeError):
         return None
     route.tasks = tasks
-    if terms and any(_waits(task, seen) for task in tasks):
+    if terms and any(_waits(task, seen, terms.budget) for task in tasks):
         unmeasured = Unmeasured(route, seen, terms.budget)
         if terms.later is not None and _is_better_later(tasks[0], x):
             terms.later.append(unmeasured)
@@ -165,9 +169,10 @@ def _case(task: Task) -> Case:
     return Case(runner_for(precision.like_pytorch(task)), Baseline(task.spec.channels_last))
 
 
-def _waits(task: Task, seen: Table[object, bool]) -> bool:
+def _waits(task: Task, seen: Table[object, bool], budget: Budget) -> bool:
     """Whether anything would be measured for it."""
-    return precision.would_measure(task) or _case(task).waits(not seen.get(task.at_any_size))
+    first = not seen.get(task.at_any_size)
+    return precision.would_measure(task) or budget.waits(_case(task), first)
 
 
 def _spend(unmeasured: list[Unmeasured]) -> None:
@@ -175,16 +180,17 @@ def _spend(unmeasured: list[Unmeasured]) -> None:
     for budget in dict.fromkeys(each.budget for each in unmeasured):
         with budget.spending():
             layers = [
-                (max(1, -1 - route.uses_left), _unmeasured_cases(route, seen))
+                (max(1, -1 - route.uses_left), list(_cases_due(route, seen, budget)))
                 for route, seen, its in unmeasured
                 if its is budget
             ]
         budget.spend(layers)
 
 
-def _unmeasured_cases(route: Route, seen: Table[object, bool]) -> list[Case]:
-    cases = {task: _case(task) for task in route.tasks}
-    return [case for task, case in cases.items() if case.waits(not seen.get(task.at_any_size))]
+def _cases_due(route: Route, seen: Table[object, bool], budget: Budget) -> Iterator[Case]:
+    for task in route.tasks:
+        if budget.waits(case := _case(task), not seen.get(task.at_any_size)):
+            yield case
 
 
 def measure(unmeasured: list[Unmeasured], completed: bool) -> None:
