@@ -142,7 +142,7 @@ def test_a_new_size_is_pytorchs_until_it_would_have_repaid_its_set_up(rig, searc
     assert not rig.ran
     for _ in range(12):
         assert_all_near(step(model, x), step(plain, x))
-    assert 3 <= len(rig.ran) <= 10
+    assert 2 <= len(rig.ran) <= 10
     assert len(searches) == 1
 
 

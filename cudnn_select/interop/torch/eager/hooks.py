@@ -298,7 +298,7 @@ patches.never_compile_alone(Hook.before)
 patches.never_compile_alone(Hook.after)
 
 
-def _rough(x: Tensor) -> object:
+def _rough(x: Tensor) -> tuple[object, ...]:
     return x.shape, x.dtype, torch.is_grad_enabled(), torch.is_autocast_enabled()
 
 
