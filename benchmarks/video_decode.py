@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import torch
 import typer
-from models import seconds
+from models import ORDERS, seconds
 
 from cudnn_select.interop.torch import accelerate, report
 from cudnn_select.text import aligned
@@ -28,7 +28,7 @@ VERSIONS = {"2.1": ({}, (16, 60, 104)), "2.2": (_WAN_2_2, (48, 44, 80))}
 
 SIDES: dict[str, Callable[[Any], object]] = {
     "eager": lambda vae: None,
-    "accelerate": lambda vae: accelerate(vae, allow_transforms=True),
+    "accelerate": lambda vae: accelerate(vae, allow_transforms=True, every_size=True),
     "inductor": lambda vae: vae.decoder.compile(),
     "backend": lambda vae: vae.decoder.compile(backend="cudnn_select"),
 }
@@ -44,7 +44,7 @@ class Side:
         self.clip = self.vae.decode(self.z).sample
 
 
-def build(version: str, frames: int, names: list[str]) -> dict[str, Side]:
+def build(version: str, frames: int, names: list[str], channels_last: bool) -> dict[str, Side]:
     from diffusers import AutoencoderKLWan
 
     torch.manual_seed(0)
@@ -52,6 +52,8 @@ def build(version: str, frames: int, names: list[str]) -> dict[str, Side]:
     with torch.device("cuda"):
         vae: Any = AutoencoderKLWan(**arguments).bfloat16().eval()
         z = torch.randn(1, channels, (frames + 3) // 4, *size).bfloat16()
+    for each in vae.parameters() if channels_last else ():
+        each.data = each.to(memory_format=ORDERS.get(each.dim(), torch.preserve_format))
     sides = {name: Side(copy.deepcopy(vae), z) for name in names}
     for name, side in sides.items():
         SIDES[name](side.vae)
@@ -89,11 +91,12 @@ def main(
     version: Annotated[str, typer.Argument(help=" or ".join(VERSIONS))] = "2.2",
     frames: int = 17,
     side: Annotated[list[str] | None, typer.Option(help="Beside eager. Default: all.")] = None,
+    channels_last: Annotated[bool, typer.Option(help="The weights of every side.")] = False,
     show_layers: bool = False,
 ) -> None:
     torch.backends.cudnn.benchmark = True
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
-    sides = build(version, frames, list(dict.fromkeys(["eager", *(side or SIDES)])))
+    sides = build(version, frames, list(dict.fromkeys(["eager", *(side or SIDES)])), channels_last)
     print(table(sides, {name: seconds(each.decode) for name, each in sides.items()}))
     for name in sides.keys() - {"eager", "inductor"} if show_layers else ():
         print(report(sides[name].vae))

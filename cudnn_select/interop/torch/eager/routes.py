@@ -30,8 +30,8 @@ FUNCTIONS_SEEN: Table[object, bool] = Table(4096)
 _CROWDING = 2**25  # bytes
 _NOT_REPAID = "this size has not yet come often enough to repay setting it up"
 
-#: Of each pass at any size, from its latest verdict.
-_paces: Table[Task, Pace] = Table(4096)
+#: Of each pass at any size: its latest in each octave of elements.
+_paces: Table[Task, dict[int, Pace]] = Table(4096)
 
 
 def is_first(task: Task, seen: Table[object, bool]) -> bool:
@@ -146,10 +146,12 @@ def _calls_to_repay(tasks: list[Task], seen: Table[object, bool]) -> int:
     """It must be quick, since sizes that never come back pay for it."""
     if not payback.may_wait(tasks[0]) or private.is_capturing() or is_set_up(tasks[0]):
         return 0
-    kinds = [task.at_any_size for task in tasks]
-    paces = [pace for each in kinds if seen.get(each) and (pace := _paces.get(each))]
-    is_known = len(paces) == len(tasks)
-    return payback.calls_to_repay(zip(paces, tasks, strict=True)) if is_known else 0
+    paces, octave = [], prod(tasks[0].spec.x_shape).bit_length()
+    for task in tasks:
+        if not (known := seen.get(kind := task.at_any_size) and _paces.get(kind)):
+            return 0
+        paces.append((known[min(known, key=lambda each: abs(each - octave))], task))
+    return payback.calls_to_repay(paces)
 
 
 def _is_better_later(task: Task, x: Tensor) -> bool:
@@ -209,7 +211,8 @@ def _judge(route: Route, seen: Table[object, bool], budget: Budget) -> None:
     for task in route.tasks:
         case = _case(task)
         verdict = route.verdicts[task.pass_] = budget.verdict(case, is_first(task, seen))
-        _paces.put(task.at_any_size, verdict.pace(prod(task.spec.x_shape)))
+        kind, pace = task.at_any_size, verdict.pace(prod(task.spec.x_shape))
+        _paces.put(kind, (_paces.get(kind) or {}) | {pace.elements.bit_length(): pace})
         is_open = verdict.origin in ("borrowed", "estimated", "disturbed", "failed")
         if is_open and task.algo != "instant":
             route._pending.append((case.runner, case))

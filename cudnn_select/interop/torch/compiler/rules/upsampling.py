@@ -141,9 +141,13 @@ def convolution(
     by_channel = -1, *[1] * len(factors)
     room = _headroom(w, factors).view(by_channel) if dtype == torch.float16 else None
     folded = _folded(w if room is None else w / room.unsqueeze(1), factors, groups).to(dtype)
-    y = PYTORCHS[1][len(factors) - 1](x, folded, None, factors, crop, 0, groups, dilation)
+    # Added later, a bias would have Inductor write the whole tensor out a second time.
+    bias = None if bias is None else bias.to(dtype)
+    own = bias if room is None else None
+    y = PYTORCHS[1][len(factors) - 1](x, folded, own, factors, crop, 0, groups, dilation)
     if strict_nan:
         mixed = _folded(w.detach().to(dtype) * torch.inf, factors, groups).isnan()
         y = with_nans_restored(y, x.detach(), mixed, factors + crop + dilation)
-    y = y if room is None else y * room.to(dtype)
-    return y if bias is None else y + bias.to(dtype).view(by_channel)
+    if room is None:
+        return y
+    return y * room.to(dtype) if bias is None else y * room.to(dtype) + bias.view(by_channel)
