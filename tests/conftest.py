@@ -18,7 +18,7 @@ settings.register_profile(
 # Shrinking a failure compiles and searches again for every step.
 settings.register_profile("no-shrinking", settings.get_profile("seeded"), phases=[Phase.generate])
 settings.load_profile("seeded")
-pytest.register_assert_rewrite("awkward", "reference", "host", "on_torch")
+pytest.register_assert_rewrite("awkward", "reference", "host", "on_scipy", "on_torch")
 os.environ["CUDNN_SELECT_CACHE"] = "off"  # tests leave the user's stored choices alone
 os.environ["CUDNN_SELECT_SHARED_GPU"] = "on"  # with the other workers of pytest-xdist
 for variable in ("CUDNN_SELECT_PROGRESS", "CUDNN_SELECT_REPLAY"):

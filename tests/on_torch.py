@@ -12,6 +12,7 @@ from reference import TOLERANCE
 from cudnn_select.calls.binding import Binding
 from cudnn_select.problem import PASSES
 from cudnn_select.runtime.cuda import missing_gpu
+from cudnn_select.tuning import adaptive
 from cudnn_select.tuning.cache import shared_cache
 from cudnn_select.tuning.plan import Plan
 from cudnn_select.tuning.search.timer import Timing
@@ -111,6 +112,7 @@ def rig(request, monkeypatch):
     rig.as_shipped = as_shipped
     monkeypatch.setattr(routes, "_is_better_later", lambda *_: False)
     monkeypatch.setattr(payback, "SET_UP", 0)
+    monkeypatch.setattr(adaptive, "kernels_are_ready", lambda _: True)
     monkeypatch.setattr(hooks, "Budget", without_an_end)
 
     def race(calls):

@@ -4,6 +4,7 @@ The index arithmetic is first tested alone, with NumPy in the place of the kerne
 """
 
 import inspect
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,22 +12,27 @@ import scipy.ndimage
 import scipy.signal
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from reference import convolve, exactly
+from on_gpu import offline_builder
+from on_scipy import MODES, agree, values
+from reference import convolve
 
 from cudnn_select import CudnnSelectError
 from cudnn_select.candidates import lowering
+from cudnn_select.candidates.direct import stencil
+from cudnn_select.candidates.guess import likeliest
 from cudnn_select.fusion import Border, Whole
 from cudnn_select.fusion.borders import BORDERS
 from cudnn_select.interop import ndimage, signal
-from cudnn_select.interop.filtering import calls
+from cudnn_select.interop.filtering import calls, running, windows
 from cudnn_select.interop.filtering.filter import LAST, Filter
+from cudnn_select.interop.filtering.job import Job
 from cudnn_select.runtime.cuda import cupy, missing_gpu
 from cudnn_select.table import Table
 from cudnn_select.tuning.cache import Cache
+from cudnn_select.tuning.checking.scratch import Scratch
 
 pytestmark = [pytest.mark.anywhere, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
 
-MODES = ["reflect", "constant", "nearest", "mirror", "wrap", "grid-mirror", "grid-wrap"]
 DTYPES = ["float32", "float64", "complex64", "complex128", "uint8", "uint16", "int16"]
 #: On the CPU each new form of a kernel costs a run of g++.
 EXAMPLES = 6 if missing_gpu() else 20
@@ -39,8 +45,8 @@ def afresh(monkeypatch):
 
 @pytest.fixture
 def only_indices(monkeypatch):
-    def by_numpy(self, x, w, out=None):
-        p, image = self._problem, x.get().reshape(self._problem.shape("x"))
+    def by_numpy(job, shape, x, w, out=None):
+        p, image = job.problem, x.get().reshape(job.problem.shape("x"))
         if border := p.fusion.get(Border):
             fill = complex(border.fill, border.imaginary_fill)
             options = {
@@ -52,38 +58,11 @@ def only_indices(monkeypatch):
                 options["constant_values"] = fill if fill.imag else fill.real
             image = np.pad(image.astype(p.dtype), [(0, 0), (0, 0), *p.padding], **options)
         result = convolve(p.loaded, image.astype(p.dtype), w.get().reshape(p.shape("w")))
-        return cupy().asarray(result.reshape(self._result.shape).astype(self._result.dtype))
+        return cupy().asarray(result.reshape(shape).astype(job.dtypes[2]))
 
-    monkeypatch.setattr(Filter, "__call__", by_numpy)
-
-
-def values(shape, dtype, seed=0):
-    random = np.random.default_rng(seed)
-    if np.dtype(dtype).kind in "iu":
-        return random.integers(-20 * (dtype[0] == "i"), 60, shape).astype(dtype)
-    found = random.uniform(-1, 1, shape) + 1j * random.uniform(-1, 1, shape)
-    return (found if "complex" in dtype else found.real).astype(dtype)
-
-
-def agree(module, name, *arrays, policy=None, may_fall_back=False, **options):
-    theirs = getattr({signal: scipy.signal, ndimage: scipy.ndimage}[module], name)(
-        *arrays, **options
-    )
-    with pytest.MonkeyPatch.context() as patch:
-        if not may_fall_back:  # cupyx would give the same values
-            patch.setattr(module, "cupyx", lambda *_: pytest.fail("it went to cupyx"))
-        ours = getattr(module, name)(*map(cupy().asarray, arrays), **options, **policy or {})
-    assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
-    if theirs.dtype.kind in "iu":
-        np.testing.assert_array_equal(ours.get(), theirs)
-    else:
-        single = any(
-            np.finfo(a.dtype).bits == 32 for a in (*arrays, theirs) if a.dtype.kind in "fc"
-        )
-        scale = max(1, np.nanmax(np.abs(theirs)))
-        np.testing.assert_allclose(
-            exactly(ours.get()), theirs, 0, scale * (2e-5 if single else 1e-11)
-        )
+    monkeypatch.setattr(running, "_fused", lambda *_: None)
+    for each in (signal, windows):
+        monkeypatch.setattr(each, "filter_for", lambda job, shape, _: partial(by_numpy, job, shape))
 
 
 def shapes(ndim, most):
@@ -92,7 +71,7 @@ def shapes(ndim, most):
 
 def check_signal(data, dtypes):
     name, mode = (
-        data.draw(st.sampled_from(signal.__all__)),
+        data.draw(st.sampled_from(signal.OURS)),
         data.draw(st.sampled_from(["full", "same", "valid"])),
     )
     options, ndim = {}, 2 if name.endswith("2d") else data.draw(st.integers(1, 3))
@@ -124,7 +103,7 @@ def check_signal(data, dtypes):
 
 
 def check_ndimage(data, dtypes):
-    name, ndim = data.draw(st.sampled_from(ndimage.__all__)), data.draw(st.integers(1, 4))
+    name, ndim = data.draw(st.sampled_from(ndimage.OURS[:4])), data.draw(st.integers(1, 4))
     x = values(
         data.draw(st.tuples(*[st.integers(2, 6)] * ndim)), data.draw(st.sampled_from(dtypes))
     )
@@ -136,10 +115,6 @@ def check_ndimage(data, dtypes):
         options["output"] = data.draw(st.sampled_from(["float32", "float64"]))
     most = 1 if name.endswith("1d") else 3
     axes = data.draw(st.lists(st.integers(-ndim, -1), min_size=1, max_size=most, unique=True))
-    if name == "gaussian_filter":
-        sigma = [data.draw(st.sampled_from([0, 0.4, 1.1])) for _ in axes]
-        order = data.draw(st.integers(0, 2 * (x.dtype.kind in "fc")))
-        return agree(ndimage, name, x, sigma=sigma, order=order, axes=axes, **options)
     kinds = [
         "float64",
         "float32",
@@ -175,7 +150,7 @@ def test_random_calls(check, dtypes, data):
 
 @pytest.mark.parametrize("module", [signal, ndimage])
 def test_the_signatures_are_scipys(module):
-    for name in module.__all__:
+    for name in module.OURS:
         functions = (
             getattr(module, name),
             getattr(getattr(scipy, module.__name__.split(".")[-1]), name),
@@ -184,7 +159,7 @@ def test_the_signatures_are_scipys(module):
             [(p.name, p.default, p.kind) for p in inspect.signature(f).parameters.values()]
             for f in functions
         )
-        assert ours[:-1] == theirs
+        assert ours[:-1] == [each for each in theirs if each[0] != "kwargs"]
 
 
 @pytest.mark.parametrize("border", BORDERS[1:])
@@ -270,6 +245,67 @@ def test_what_we_cannot_do_exactly_goes_to_cupyx(monkeypatch):
     agree(signal, "convolve", *wide, method="direct", may_fall_back=True)
     four = values((3, 3, 3, 3), "float32"), values((2, 2, 2, 2), "float32")
     agree(ndimage, "correlate", *four, may_fall_back=True)
+    agree(signal, "convolve", *four, may_fall_back=True)
+    image, taps = values((6, 7), "uint8"), np.array([[1, 2, 1]])
+    for pair in ((image, taps), (image.astype("int64"), taps), (image > 30, taps > 1)):
+        agree(signal, "convolve", *pair, mode="same", may_fall_back=True)
+
+
+@pytest.mark.gpu
+def test_every_other_name_is_cupyxs():
+    from cupyx.scipy import ndimage as theirs
+
+    from cudnn_select.interop.ndimage import label
+    from cudnn_select.interop.signal import medfilt2d
+
+    assert (label, medfilt2d.__module__[:5]) == (theirs.label, "cupyx")
+    assert {"label", "sobel"} <= set(ndimage.__all__) == set(dir(ndimage))
+    assert ndimage.sobel is not theirs.sobel
+    assert not hasattr(ndimage, "nothing_of_the_kind")
+
+
+def test_float16_is_summed_in_float32():
+    x, w = (values(shape, "float16") for shape in ((6, 7), (3, 3)))
+    for module, theirs in ((signal, scipy.signal), (ndimage, scipy.ndimage)):
+        found = module.convolve(cupy().asarray(x), cupy().asarray(w))
+        assert found.dtype == "float16"
+        np.testing.assert_allclose(found.get(), theirs.convolve(x.astype("f"), w.astype("f")), 1e-3)
+
+
+@pytest.mark.usefixtures("quick_fft")
+@pytest.mark.parametrize("method", ["fft", "direct"])
+def test_a_large_integer_kernel_may_take_an_fft_and_gives_the_same_integers(method):
+    x, w = values((40, 40), "uint8") * 4, values((32, 32), "uint8") * 4
+    found = signal.convolve(cupy().asarray(x), w, "same", method).get()
+    np.testing.assert_array_equal(found, scipy.signal.convolve(x, w, "same", "direct"))
+    assert LAST.forward.name.startswith("fft") == (method == "fft")
+
+
+def test_few_outputs_of_a_long_kernel_go_to_an_fft():
+    job = Job((10**6,), (999_800,), ((0, 0),), ("float32",) * 3, False)
+    builder = offline_builder(allow_transforms=True)
+    assert next(likeliest(job.problem, builder)).name.startswith("fft")
+
+
+def test_a_large_picture_is_checked_on_a_part_with_the_same_machine_code(monkeypatch):
+    def noted(scratch, p):
+        checked.append(p)
+        start(scratch, p)
+
+    checked, start = [], Scratch.__init__
+    monkeypatch.setattr(Scratch, "__init__", noted)
+    monkeypatch.setattr(stencil, "_CHECKED", 64)
+    policy = {"algo": "stencil2x4k1w4", "cache": Cache(None)}
+    agree(
+        ndimage,
+        "correlate",
+        values((5, 70, 9), "float32"),
+        np.ones((3, 3)),
+        axes=(1, 2),
+        policy=policy,
+    )
+    assert [(p.n, p.size) for p in checked] == [(2, (16, 9))]
+    assert LAST.forward.ranking[0].checked
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,8 @@ from cudnn_select.candidates.fft import solver as fft
 from cudnn_select.candidates.lowering import lower
 from cudnn_select.dtypes import DTYPES
 from cudnn_select.fusion import PLAIN, Border, ConvertInput, Fusion, Sparse, Whole
+from cudnn_select.interop.filtering.pipeline import sobel
+from cudnn_select.interop.filtering.separable import Separable
 from cudnn_select.problem import PASSES
 from cudnn_select.program.finish import finish
 from cudnn_select.program.kernels import Source, text_of
@@ -158,6 +160,17 @@ def test_the_transforms_of_winograd_compile(dtype, architecture, name):
     builder = offline_builder(allow_transforms=True, allow_tf32=True)
     for source in lower(registry.parse(name), p, builder).sources:
         compile_for(source, architecture)
+
+
+@pytest.mark.parametrize(
+    "dtypes",
+    [("float32", "float32"), ("uint8", "float16"), ("bool", "int64"), ("float16", "uint8")],
+)
+def test_the_separable_kernel_compiles(dtypes):
+    stated, hardware = (dtypes[0], "float64", dtypes[1]), offline_builder().hardware
+    separable = Separable(sobel(3, 0, "wrap"), (64, 64, 64), stated, 0.0, hardware)
+    for source in separable.program().sources:
+        compile_for(source, "sm_75")
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "complex128"])

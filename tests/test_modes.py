@@ -2,6 +2,8 @@
 
 import functools
 import re
+import threading
+from concurrent.futures import wait
 
 import pytest
 from on_gpu import Case, builder, layer_for, plain
@@ -11,6 +13,9 @@ from cudnn_select import Cache, Conv2d, CudnnSelectWarning
 from cudnn_select.candidates import registry
 from cudnn_select.candidates.direct.thin import sides
 from cudnn_select.policy import Policy
+from cudnn_select.runtime import compiler
+from cudnn_select.table import Table
+from cudnn_select.tuning import adaptive
 from cudnn_select.tuning.checking.scratch import GUARD
 from cudnn_select.tuning.modes import Tuner
 from cudnn_select.tuning.ranking import Effort
@@ -213,3 +218,19 @@ def test_a_search_in_haste_compiles_nothing_and_is_not_the_last_word(cpu):
     assert "there was no time to compile it" in {trial.dropped for trial in hasty.ranking}
     assert hasty.name.startswith(("engine", "flip", "repair"))
     assert choose(cpu, p, cache=cache, time_budget=2)[0].name.startswith(("depthwise", "sliding"))
+
+
+def test_adaptive_compiles_in_the_background_and_searches_once_that_is_done(cpu, monkeypatch):
+    def held_back(text, capability):
+        assert threading.current_thread() is caller or may_go_on.wait(60)
+        return compiled(text, capability)
+
+    may_go_on, caller, compiled = threading.Event(), threading.current_thread(), compiler._code
+    monkeypatch.setattr(compiler, "_code", held_back)
+    monkeypatch.setattr(adaptive, "_compiling", Table(4))
+    monkeypatch.setattr(adaptive.PACER, "grant", lambda *_: 0.2)
+    p, options = SMALL.replace(groups=8), {"algo": "adaptive", "cache": Cache(None)}
+    assert choose(cpu, p, **options)[0].source == "estimated"
+    may_go_on.set()
+    wait(*adaptive._compiling.held())
+    assert choose(cpu, p, **options)[0].source == "timed"

@@ -195,3 +195,46 @@ def test_one_branch_of_an_if_is_counted(tmp_path, known, expected):
     path = save(tmp_path / "a.onnx", nodes, [1, 2, 8], a=(2, 2, 1), b=(2, 2, 3))
     with contextlib.nullcontext() if known else pytest.warns(CudnnSelectWarning, match="heavier"):
         assert [(each.name, each.n) for each in load.read(path, 5)] == [(expected, 5)]
+
+
+def test_a_long_chain_of_computed_reshapes_needs_few_rounds(tmp_path, monkeypatch):
+    nodes, last = [], "x"
+    for i in range(40):
+        nodes += [
+            helper.make_node("Conv", [last, "a"], [f"c{i}"], pads=[1, 1]),
+            helper.make_node("Shape", [f"c{i}"], [f"s{i}"]),
+            helper.make_node("Max", [f"s{i}", f"s{i}"], [f"m{i}"]),  # which onnx does not follow
+            helper.make_node("Reshape", [f"c{i}", f"m{i}"], [last := f"r{i}"]),
+        ]
+    path = save(
+        tmp_path / "a.onnx",
+        [*nodes, helper.make_node("Relu", [last], ["y"])],
+        [1, 2, 9],
+        a=(2, 2, 3),
+    )
+    rounds, infer = [], onnx.shape_inference.infer_shapes
+    monkeypatch.setattr(
+        onnx.shape_inference, "infer_shapes", lambda *a, **k: rounds.append(1) or infer(*a, **k)
+    )
+    assert [layer.x_shape for layer in load.read(path)] == [(1, 2, 9)] * 40
+    assert len(rounds) <= 3
+
+
+@pytest.mark.parametrize(
+    ("options", "read"), [({}, "silu"), ({"alpha": 1.0}, "silu"), ({"alpha": 2.0}, None)]
+)
+def test_swish_is_silu_unless_it_has_another_slope(tmp_path, options, read):
+    nodes = [
+        helper.make_node("Conv", ["x", "a"], ["t"]),
+        helper.make_node("Swish", ["t"], ["y"], **options),
+    ]
+    assert load.read(save(tmp_path / "a.onnx", nodes, [1, 2, 9], a=(2, 2, 3)))[0].activation == read
+
+
+def test_a_model_that_memory_cannot_hold_says_so(model, monkeypatch):
+    def starve(*_, **__):
+        raise MemoryError
+
+    monkeypatch.setattr(onnx, "load", starve)
+    with pytest.raises(ArgumentError, match="too little memory"):
+        load.read(model)

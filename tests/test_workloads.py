@@ -67,6 +67,10 @@ def test_names_that_are_unlike_prose_keep_their_letters(tmp_path, name, encoding
     ("old", "new", "message"),
     [
         ("stride", "strides", "line 1, column 7: 'strides' is unknown; did you mean 'stride'"),
+        (",n,", ",Batch size,", "column 2: 'batch_size' is unknown; did you mean 'n'"),
+        ("padding", "pad_h", "did you mean 'padding'"),
+        ("8,64", "8,1.02E+03", "may have been rounded"),
+        ("8,64", "8,6.45E+01", "not a whole number"),
         ("stride", "kernel", "line 1, column 7: 'kernel' is there twice"),
         (",k,", ",,", "lacks the column 'k'"),
         ("56x56", "56x", r"line 3, column 4 \(size\)"),
@@ -83,6 +87,19 @@ def test_names_that_are_unlike_prose_keep_their_letters(tmp_path, name, encoding
 def test_an_error_gives_the_file_line_column_and_cause(tmp_path, old, new, message):
     with pytest.raises(ArgumentError, match=f"net.csv.*{message}"):
         read(tmp_path, CLEAN.replace(old, new))
+
+
+@pytest.mark.parametrize("heading", ["remarks", "Notes", "comment", "source of layer", "FLOPs"])
+def test_a_column_of_remarks_is_skipped_with_a_warning(tmp_path, heading):
+    head, first, second = CLEAN.splitlines()
+    with pytest.warns(CudnnSelectWarning, match="column 10: .* is unknown, and is skipped"):
+        layers = read(tmp_path, f'{head},{heading}\n{first},"slow, it seems"\n{second}\n')
+    assert layers == read(tmp_path, CLEAN)
+
+
+def test_numbers_and_empty_rows_as_a_spreadsheet_saves_them(tmp_path):
+    saved = CLEAN.replace(",64,", ",6.4E+01,") + ",,,,,,,,\r\n" * (table.MOST_ROWS + 9)
+    assert read(tmp_path, saved) == read(tmp_path, CLEAN)
 
 
 def test_the_limits(tmp_path):

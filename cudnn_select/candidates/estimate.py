@@ -12,6 +12,7 @@ from .kind import Candidate, Chain, Transform, repeats
 from .rewrites.recipe import Recipe, Solve
 
 _LAUNCH = 2.5e-6  # seconds that even the smallest kernel adds
+_OUTPUTS_A_PROCESSOR, _MOST_SPLITS = 512, 32
 _OF_PEAK = 0.65  # of the arithmetic rate, for a good engine on a good shape
 
 
@@ -57,6 +58,8 @@ def solving(problem: Problem, builder: Builder, plain_share: float = _OF_PEAK / 
     if not p.number.narrow:  # some engines without tensor cores pay only for the channels there are
         arithmetic = min(arithmetic, p.flops / (plain_share * hardware.rate(p.dtype, False)))
     memory = _moving(p.traffic, builder)
+    if p.written != "w":  # an engine splits a long sum only so far
+        arithmetic /= min(1, _MOST_SPLITS * filled_share(p, builder))
     if p.written == "x" and max(p.stride) > 1:  # it runs as one small product for each phase
         penalty = 1 + min(32, prod(p.stride)) / 8
         arithmetic, memory = penalty * arithmetic, penalty * memory
@@ -65,7 +68,12 @@ def solving(problem: Problem, builder: Builder, plain_share: float = _OF_PEAK / 
 
 def directly(p: Problem, builder: Builder) -> float:
     """A hopeful time for whatever multiplies every tap, our single-channel kernels included."""
-    return min(solving(p, builder), at_rate(p, _OF_PEAK, builder))
+    return min(solving(p, builder), at_rate(p, _OF_PEAK * filled_share(p, builder), builder))
+
+
+def filled_share(p: Problem, builder: Builder) -> float:
+    """Of the GPU, by a kernel whose threads each sum a few whole outputs."""
+    return min(1, p.elements(p.written) / (_OUTPUTS_A_PROCESSOR * builder.hardware.processors))
 
 
 def as_ranked(p: Problem, builder: Builder) -> float:

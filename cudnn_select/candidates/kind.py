@@ -133,6 +133,10 @@ class Solver(Part):
         """Raises UnsupportedError or CudnnError if it cannot run, or if the policy bars it."""
         raise NotImplementedError
 
+    def enough_to_check(self, p: Problem) -> Problem:
+        """A smaller problem that would show the same faults, for scratch tensors to be made of."""
+        return p
+
     def estimate(self, p: Problem, builder: Builder) -> float:
         """Its likely time. Without one, only timing can choose it."""
         return math.inf

@@ -1,7 +1,7 @@
-"""The convolutions of ``scipy.signal``, on CuPy arrays, run the fastest way that we find.
+"""``scipy.signal`` on CuPy arrays. The convolutions are ours, and every other name is cupyx's.
 
-Each takes SciPy's arguments, and then the layers' policy arguments as keywords. `algo` defaults to
-"adaptive". An FFT competes only where SciPy might take one.
+Each of ours takes SciPy's arguments, and then the layers' policy arguments as keywords. `algo`
+defaults to "adaptive". An FFT competes only where SciPy might take one.
 """
 
 from __future__ import annotations
@@ -15,17 +15,28 @@ from ..geometry import one_of
 from ..runtime.arrays import Array
 from ..runtime.foreign import Loan
 from ..tuning.modes import Tuner
-from .filtering.calls import Run, axes_of, cupyx, number, on_gpu, planned
+from .filtering.arguments import axes_of, number
+from .filtering.calls import Run, cupyx, on_gpu, passed_on, planned
 from .filtering.crops import crop_of
-from .filtering.filter import Filter, tuner_for
+from .filtering.filter import filter_for, tuner_for
 from .filtering.job import FLOATING, WHOLE, Job
 
-__all__ = ["convolve", "convolve2d", "correlate", "correlate2d", "fftconvolve", "oaconvolve"]
+OURS = "convolve", "convolve2d", "correlate", "correlate2d", "fftconvolve", "oaconvolve"
 
 _MODES = "full", "same", "valid"
 _BORDERS = {"fill": "constant", "wrap": "wrap", "symm": "reflect"}
 _BORDERS |= {"pad": "constant", "circular": "wrap", "symmetric": "reflect"}
 _TRANSFORMING = "fftconvolve", "oaconvolve"
+_FEWEST_TAPS_TO_ROUND = 1024
+_SAFE_TO_ROUND = 2**46  # the largest sum, so that an FFT in float64 is far within a half of it
+
+
+def __getattr__(name: str) -> Any:
+    return passed_on("signal", OURS, name)
+
+
+def __dir__() -> list[str]:
+    return list(__getattr__("__all__"))
 
 
 def _result_dtype(name: str, a: Array, b: Array) -> str | None:
@@ -36,7 +47,16 @@ def _result_dtype(name: str, a: Array, b: Array) -> str | None:
         return np.result_type(*each, "float32").name
     result = np.result_type(*dtypes).name
     sums_fit = max(dtype.itemsize for dtype in dtypes) <= 2 and min(a.size, b.size) < 2**21
-    return result if result in FLOATING or (result in WHOLE and sums_fit) else None
+    return result if result in (*FLOATING, "float16") or (result in WHOLE and sums_fit) else None
+
+
+def _summed_as(result: str, a: Array, b: Array, takes_transforms: bool) -> str:
+    """The dtype of the job's result. An FFT gives the same integers, once they are rounded."""
+    if result not in WHOLE:
+        return "float32" if result == "float16" else result
+    taps = min(a.size, b.size)
+    is_safe = taps * 256 ** (a.itemsize + b.itemsize) <= _SAFE_TO_ROUND
+    return "float64" if takes_transforms and is_safe and taps >= _FEWEST_TAPS_TO_ROUND else result
 
 
 def _tuner(name: str, is_direct: bool, policy: dict[str, Any]) -> Tuner:
@@ -78,16 +98,17 @@ def _plan(
         axes += [axis for axis in range(a.ndim) if axis not in axes and a.shape[axis] == 1]
     border = "zeros" if mode == "valid" or (border == "constant" and not fill) else border
     part = crop_of(a.shape, b.shape, axes, mode, late=planar and correlates, free=border == "zeros")
+    summed = _summed_as(result, a, b, tuner.policy.takes_transforms)
     stored = [
-        each.dtype.name if each.dtype.name in (*WHOLE, *FLOATING) else result for each in (a, b)
+        each.dtype.name if each.dtype.name in (*WHOLE, *FLOATING) else summed for each in (a, b)
     ]
     image, weights = stored[::-1] if part.swapped else stored
     fill = int(fill.real) if result in WHOLE else fill
-    stated = (image, weights, result), part.swapped or not correlates, border, fill, part.batch
+    stated = (image, weights, summed), part.swapped or not correlates, border, fill, part.batch
     job = Job(part.size, part.kernel, part.padding, *stated).collapsed()
-    if len(job.size) > 3:
+    shape = tuple(part.shape[axis] for axis in part.order)
+    if len(job.size) > 3 or (filter_ := filter_for(job, shape, tuner)) is None:
         return None
-    filter_ = Filter(job, tuple(part.shape[axis] for axis in part.order), tuner)
     moved, back = part.order != tuple(range(a.ndim)), tuple(np.argsort(part.order).tolist())
 
     converts = stored != [a.dtype.name, b.dtype.name]
@@ -95,19 +116,21 @@ def _plan(
     def run(a: Array, b: Array, _: None) -> Array:
         if converts:
             a, b = a.astype(stored[0], copy=False), b.astype(stored[1], copy=False)
-        if (
-            correlates and planar and part.swapped and mode == "valid"
-        ):  # SciPy then conjugates the smaller one
-            a = a.conj()
+        if correlates and planar and part.swapped and mode == "valid":
+            a = a.conj()  # SciPy then conjugates the smaller one
         elif correlates and b.dtype.kind == "c":
             b = b.conj()
         if part.swapped:
             a, b = b[(slice(None, None, -1),) * b.ndim] if correlates else b, a
         if moved:
-            return filter_(a.transpose(part.order), b.transpose(part.order)).transpose(back)
-        return filter_(a, b)
+            found = filter_(a.transpose(part.order), b.transpose(part.order)).transpose(back)
+        else:
+            found = filter_(a, b)
+        if summed == result:
+            return found
+        return (found.round().astype("int64") if result in WHOLE else found).astype(result)
 
-    return run if filter_.is_able else None
+    return run
 
 
 def _convolve(
@@ -119,6 +142,8 @@ def _convolve(
             return run(a, b, None)
         if more.get("axes") is not None:  # cupyx takes no list
             more["axes"] = tuple(axes_of(more["axes"], a.ndim))
+        if more.get("method") == "auto":  # which cupyx has only for one axis
+            more["method"] = "direct"
         return cupyx("signal", name)(a, b, mode=mode, **more)
 
 

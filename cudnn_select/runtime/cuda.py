@@ -44,6 +44,10 @@ def cupy() -> Any:
     return _module
 
 
+def current_device() -> int:
+    return int(cupy().cuda.runtime.getDevice())
+
+
 def on_device(device: int) -> Any:
     """A context manager."""
     return cupy().cuda.Device(device)

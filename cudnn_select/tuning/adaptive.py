@@ -6,11 +6,14 @@ import math
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import TypeVar
 
 from ..candidates import estimate, registry
+from ..runtime.compiler import compile_aside, compilers, is_compiled
 from ..table import Table
 from .plan import Plan
+from .search.strategy import kernels_to_come
 from .selector import Selector
 from .timed import timed
 from .untimed import instant
@@ -66,8 +69,27 @@ class Pacer:
 PACER = Pacer()
 
 
+_compiling: Table[object, list[Future[bytes | str]]] = Table(256)
+
+
+def kernels_are_ready(selector: Selector) -> bool:
+    """Those of its search. They compile in the background, so that no call waits for them."""
+    if (started := _compiling.get(selector.key)) is None:
+        capability = selector.builder.hardware.capability
+        texts = kernels_to_come(selector.problem, selector.builder)
+        missing, pool = [each for each in texts if not is_compiled(each, capability)], compilers()
+        started = _compiling.put(selector.key, compile_aside(pool, missing, capability))
+        pool.shutdown(wait=False)
+    return all(each.done() for each in started)
+
+
 def tune_if_due(
-    key: object, ran: float, budget: float, tune: Callable[[float], T], searched: float = 0
+    key: object,
+    ran: float,
+    budget: float,
+    selector: Callable[[], Selector],
+    tune: Callable[[float], T],
+    searched: float = 0,
 ) -> T | None:
     """Count seconds that `key` has run for, and give `tune` whatever time that has earned."""
     PACER.note_calls(key, ran)
@@ -75,7 +97,7 @@ def tune_if_due(
         return None
     began = time.monotonic()
     try:
-        return tune(round(seconds, 3))
+        return tune(round(seconds, 3)) if kernels_are_ready(selector()) else None
     finally:
         PACER.settle(seconds, time.monotonic() - began)
 
@@ -97,5 +119,7 @@ def adaptive(selector: Selector, calls: int) -> Plan:
 
     each, budget = seconds_a_call(selector), 0 if selector.capturing else whole.seconds
     searched = stored.effort.seconds if stored and current else 0
-    plan = tune_if_due(key, calls * each, budget, search, searched) or instant(selector)
+    plan = tune_if_due(key, calls * each, budget, lambda: selector, search, searched) or instant(
+        selector
+    )
     return plan if plan.is_stopgap else plan.lasting(PACER.calls_until_review(key, each))

@@ -106,6 +106,11 @@ class Selector:
 
     def _flaw(self, gate: Gate, candidate: Candidate, program: Program) -> Flaw | None:
         """Raises OutOfMemoryError if it cannot be checked."""
+        part = candidate.solver.enough_to_check(self.problem) if not candidate.rewrites else None
+        if part and part != self.problem and not gate.is_settled(candidate, program):
+            smaller = Selector(part, self.policy, self.cache)
+            with smaller.gate() as its_gate:
+                return smaller._flaw(its_gate, candidate, smaller.executable(candidate).program)
         if self.capturing and not gate.is_settled(candidate, program):
             # Nothing may wait for a captured stream, nor borrow the handle that serves it.
             with ThreadPoolExecutor(1) as aside:

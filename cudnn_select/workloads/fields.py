@@ -8,6 +8,7 @@ import shlex
 import unicodedata
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from decimal import Decimal
 from typing import Any
 
 from ..activations import LEAKY, NAMES, ActivationArgument
@@ -32,7 +33,18 @@ class FieldError(ArgumentError):
         return f"{self.field}: {self.cause}"
 
 
+def _from_scientific(text: str) -> str:
+    """A spreadsheet rounds these, so one that does not show its last digit may have lost it."""
+    stated = Decimal(text.replace(",", "."))
+    shown = stated.as_tuple()
+    if int(shown.exponent) > 0 and any(shown.digits[1:]):
+        raise ValueError(f"{text!r} may have been rounded; save it in plain digits")
+    return str(int(stated)) if stated == int(stated) else text
+
+
 def _whole(text: str, least: int = 1) -> int:
+    if re.fullmatch(r"\+?[0-9]([.,][0-9]{1,17})?[eE]\+?[01]?[0-9]", text):
+        text = _from_scientific(text)
     # 1,024 and 1.024 could be a thousand or about one, and 1.000 too.
     if not re.fullmatch(r"\+?[0-9]{1,18}([.,]00?)?", text):
         raise ValueError(f"{text!r} is not a whole number written in plain digits")

@@ -32,6 +32,8 @@ def read(
         raise ArgumentError(
             f"{workload} is neither a file nor a built-in workload ({', '.join(BUILT_IN)})"
         ) from None
+    except MemoryError:
+        raise ArgumentError(f"cannot read {path}: there is too little memory for it") from None
     except OSError as error:
         raise ArgumentError(f"cannot read {path}: {error.strerror}") from None
     return [replace(layer, n=batch) for layer in layers] if batch else layers

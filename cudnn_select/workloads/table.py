@@ -7,12 +7,13 @@ import difflib
 import io
 import math
 import re
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
 from charset_normalizer import from_bytes
 
-from ..errors import ArgumentError
+from ..errors import ArgumentError, CudnnSelectWarning
 from .fields import PARSERS, REQUIRED, FieldError, column_name, parse_layer
 from .layer import Layer
 
@@ -21,6 +22,9 @@ MOST_ROWS = 100_000
 _SEPARATORS = ",;\t|"
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "latin_1"]
 _HEADER_WITHIN = 50  # lines
+_NEAR = 0.75
+_OTHER_NAMES = {"batch": "n", "batch_size": "n", "pad": "padding", "pads": "padding", "g": "groups"}
+_OTHER_NAMES |= {"precision": "dtype", "format": "layout", "act": "activation", "repeats": "count"}
 
 
 def _decode(data: bytes, path: Path) -> str:
@@ -62,14 +66,23 @@ def _find_header(lines: list[str], path: Path) -> tuple[int, str]:
     return best
 
 
+def _meant(name: str, names: list[str]) -> str | None:
+    """The column that a heading nearly names. Skipping that would give its default instead."""
+    absent = [each for each in PARSERS if each not in names]
+    words = {_OTHER_NAMES.get(word, word) for word in (name, *re.split(r"[\W_]+", name))}
+    named = [each for each in absent if each in words and (len(each) > 1 or name in _OTHER_NAMES)]
+    return next(iter(named or difflib.get_close_matches(name, absent, 1, _NEAR)), None)
+
+
 def _columns(cells: list[str], where: str) -> list[str]:
     names = [column_name(cell) for cell in cells]
     for number, name in enumerate(names, 1):
         if name and name not in PARSERS:
-            guess = difflib.get_close_matches(name, list(PARSERS), 1)
-            advice = f"did you mean {guess[0]!r}?" if guess else f"use {', '.join(PARSERS)}"
-            raise ArgumentError(f"{where}, column {number}: {name[:60]!r} is unknown; {advice}")
-        if name and names.index(name) + 1 != number:
+            unknown = f"{where}, column {number}: {name[:60]!r} is unknown"
+            if meant := _meant(name, names):
+                raise ArgumentError(f"{unknown}; did you mean {meant!r}?")
+            warnings.warn(f"{unknown}, and is skipped", CudnnSelectWarning, stacklevel=2)
+        elif name and names.index(name) + 1 != number:
             raise ArgumentError(f"{where}, column {number}: {name!r} is there twice")
     if missing := [name for name in REQUIRED if name not in names]:
         raise ArgumentError(f"{where}: the header lacks the column {missing[0]!r}")
@@ -81,11 +94,13 @@ def _layer(names: list[str], cells: list[str], where: str) -> Layer:
         if cell.strip() and (number > len(names) or not names[number - 1]):
             raise ArgumentError(f"{where}, column {number}: {cell[:60]!r} has no heading above it")
     # A file that was cut off must not pass for one with defaults.
-    if lacking := [name for name in names[len(cells) :] if name]:
+    if lacking := [name for name in names[len(cells) :] if name in PARSERS]:
         number = names.index(lacking[0]) + 1
         raise ArgumentError(f"{where}, column {number} ({lacking[0]}): the row ends before it")
     try:
-        return parse_layer({name: cell for name, cell in zip(names, cells, strict=False) if name})
+        return parse_layer(
+            {name: cell for name, cell in zip(names, cells, strict=False) if name in PARSERS}
+        )
     except FieldError as error:
         number = names.index(error.field) + 1
         raise ArgumentError(f"{where}, column {number} ({error.field}): {error.cause}") from None
@@ -97,7 +112,7 @@ def read_csv(path: Path) -> list[Layer]:
     if len(data) > LARGEST_FILE:
         raise ArgumentError(f"{path} is larger than {LARGEST_FILE >> 20} MiB, the limit for a CSV")
     lines = re.findall(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+", _decode(data, path))
-    if sum(bool(line.strip()) for line in lines) > MOST_ROWS + 1:
+    if sum(bool(line.strip(_SEPARATORS + '" \r\n')) for line in lines) > MOST_ROWS + 1:
         raise ArgumentError(f"{path} has more than {MOST_ROWS} rows, the limit")
     start, separator = _find_header(lines, path)
     rows = _rows("".join(lines[start:]), separator, path, start + 1)

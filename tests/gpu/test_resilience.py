@@ -298,6 +298,7 @@ def test_an_interrupted_search_stores_nothing_and_spoils_nothing(monkeypatch):
 def test_adaptive_tunes_only_what_recurs(monkeypatch, searches):
     hours = iter(range(0, 10**9, 3600))
     monkeypatch.setattr(adaptive, "PACER", adaptive.Pacer(lambda: next(hours)))
+    monkeypatch.setattr(adaptive, "kernels_are_ready", lambda _: True)
     case = Case(plain())
     conv = layer_for(case.p, algo="adaptive", cache=Cache(None), time_budget=0.05)
     for _ in range(200):

@@ -46,6 +46,7 @@ def test_a_sparse_image_has_no_negative_cells_and_deconvolution_keeps_its_flux(c
 
 def test_tuning_later_takes_no_transform(cp, monkeypatch):
     monkeypatch.setattr(PACER, "grant", lambda *_: 0.3)
+    monkeypatch.setattr("cudnn_select.tuning.adaptive.kernels_are_ready", lambda _: True)
     x, w = cp.zeros((1, 1, 2048, 2048), "float32"), cp.ones((1, 1, 21, 21), "float32")
     x[0, 0, 700, 900] = 1
     conv = Conv2d(padding="same", algo="adaptive", cache=Cache(None))

@@ -15,11 +15,13 @@ from ...problem import Problem, Shape, ceil_div, in_3d, round_up
 from ...program.kernels import THREADS, KernelCall, Source, divisor, is_small, widest_vector
 from ...program.steps import Kernel, Program
 from ..builder import Builder
+from ..estimate import filled_share
 from ..kind import Chain, Solver, Trait
 from . import depthwise
 
 _CHUNK, _UNROLLED = 16, 32  # taps of a row
 _LONGEST_ROW, _LONGEST_SEGMENT = 4096, 2048  # taps; shorter ones leave room for more blocks
+_CHECKED, _FEWEST_ROWS, _WIDEST_TILE = 2**19, 16, 3072  # elements, rows and columns
 _MOST_SUMS, _FEW_TAPS = 64, 11
 _OF_PEAK, _STAGING = 0.6, 24  # and the products that staging one input costs
 
@@ -116,9 +118,18 @@ class Stencil(Solver):
     def lower(self, p: Problem, builder: Builder) -> Program:
         return Program((Kernel(self.kernel(p), fusion=p.fusion),))
 
+    def enough_to_check(self, p: Problem) -> Problem:
+        """The same machine code, on a picture that is cut short or on fewer of them."""
+        rest, size = p.elements("x") // (p.n * p.size[0]), p.size[0]
+        if p.elements("x") <= 2 * _CHECKED:
+            return p
+        if (spare := size - max(_CHECKED // rest, 2 * p.kernel[0], _FEWEST_ROWS)) > 0:
+            size -= spare // _WIDEST_TILE * _WIDEST_TILE if p.rank == 1 else spare
+        return p.replace(n=min(p.n, max(2, _CHECKED // (size * rest))), size=(size, *p.size[1:]))
+
     def estimate(self, p: Problem, builder: Builder) -> float:
         staged = p.elements(p.written) * in_3d(p.kernel)[0] * _STAGING / min(4, p.k // p.c)
-        rate = _OF_PEAK * builder.hardware.rate(p.number.sums, False)
+        rate = _OF_PEAK * filled_share(p, builder) * builder.hardware.rate(p.number.sums, False)
         return 3e-6 + max(
             (p.flops + 2 * staged) / rate, 1.3 * p.traffic / builder.hardware.bandwidth
         )

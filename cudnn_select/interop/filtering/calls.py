@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import importlib
-import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from ...errors import ArgumentError, ArgumentTypeError
+from ...errors import ArgumentTypeError
 from ...runtime import foreign
 from ...runtime.arrays import Array, is_cupys, uploaded
+from ...runtime.cuda import current_device
 from ...runtime.foreign import Loan
 from ...table import Table
 
@@ -35,18 +35,24 @@ def on_gpu(loan: Loan, array: Any, name: str, *, small: bool = False) -> Array:
 
 
 def _frozen(value: Any) -> Any:
+    """A NumPy scalar keeps its type, which sways SciPy's arithmetic."""
     if type(value) in _ATOMS:
         return value
     if isinstance(value, dict):
         return *value, *map(_frozen, value.values())
-    if isinstance(value, np.ndarray):
-        return _frozen(value.tolist())
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype.str, _frozen(value.tolist())
+    if hasattr(value, "__dlpack__"):  # its values may change, so it gets no key
+        return [value]
     return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
 
 
-def planned(plan: Callable[..., Run | None], x: Array, w: Array, *arguments: Any) -> Run | None:
+def planned(
+    plan: Callable[..., Run | None], x: Array, w: Array | None, *arguments: Any
+) -> Run | None:
     """What `plan` made of such a call before. None leaves the call to cupyx."""
-    key = plan, x.shape, x.dtype, w.shape, w.dtype, *map(_frozen, arguments)
+    weights = None if w is None else (w.shape, w.dtype)
+    key = plan, current_device(), x.shape, x.dtype, weights, *map(_frozen, arguments)
     try:
         found = _known.get(key)
     except TypeError:
@@ -54,31 +60,19 @@ def planned(plan: Callable[..., Run | None], x: Array, w: Array, *arguments: Any
     return (found or _known.put(key, (plan(x, w, *arguments),)))[0]
 
 
-def cupyx(module: str, name: str) -> Callable[..., Array]:
-    return getattr(importlib.import_module(f"cupyx.scipy.{module}"), name)  # type: ignore[no-any-return]
+def cupyx(module: str, name: str) -> Any:
+    return getattr(importlib.import_module(f"cupyx.scipy.{module}"), name)
 
 
-def integer(value: Any, name: str) -> int:
+def passed_on(module: str, ours: Sequence[str], name: str) -> Any:
+    """For a module's `__getattr__`. cupyx is imported only once one of its names is needed."""
+    if name == "__all__":
+        theirs = (each for each in cupyx(module, "__dict__") if not each.startswith("_"))
+        return sorted({*ours, *theirs})
+    missing = f"module 'cudnn_select.interop.{module}' has no attribute {name!r}"
+    if name.startswith("_"):
+        raise AttributeError(missing)
     try:
-        return operator.index(value)
-    except TypeError:
-        raise ArgumentTypeError(f"{name} must be an int, not {value!r}") from None
-
-
-def axes_of(axes: Any, ndim: int) -> list[int]:
-    if axes is None:
-        return list(range(ndim))
-    given = [integer(each, "an axis") for each in (axes if isinstance(axes, Iterable) else [axes])]
-    if not all(-ndim <= axis < ndim for axis in given):
-        raise ArgumentError(f"axes {given} are out of range for {ndim} dimensions")
-    if len(set(found := [axis % ndim for axis in given])) < len(found):
-        raise ArgumentError(f"axes {given} must be unique")
-    return found
-
-
-def number(value: Any, name: str) -> complex:
-    try:
-        found = complex(value)
-    except (TypeError, ValueError):
-        raise ArgumentTypeError(f"{name} must be a number, not {value!r}") from None
-    return found if found.imag else found.real
+        return cupyx(module, name)
+    except ImportError as error:  # tools such as pickle ask every module for a name
+        raise AttributeError(f"{missing}, and cupyx cannot be imported: {error}") from error

@@ -1,9 +1,10 @@
-"""Runs one job. It stands where a layer does, so that its calls take the layers' short path."""
+"""Runs one filter. It stands where a layer does, so that its calls take the layers' short path."""
 
 from __future__ import annotations
 
 import functools
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,8 +16,9 @@ from ...fusion import PLAIN
 from ...policy import Policy, parse_size
 from ...problem import Shape
 from ...program.kernels import is_small
-from ...runtime.arrays import Array, Form
+from ...runtime.arrays import Array, Form, overlaps
 from ...tuning.modes import Tuner
+from ...tuning.plan import Plan
 from .job import Job
 
 #: This thread's last choice is its `forward`.
@@ -39,17 +41,24 @@ def tuner_for(given: dict[str, Any], **defaults: Any) -> Tuner:
 
 
 class Filter:
-    """Call it on an image and weights of the job's dtypes. `shape` is that of the result."""
+    """Call it on an image and weights of the dtypes that its plans take.
 
-    def __init__(self, job: Job, shape: Shape, tuner: Tuner) -> None:
-        self._problem, self._result = job.problem, Form.dense(shape, np.dtype(job.dtypes[2]))
+    `choose` takes the number of calls that its last plan has served.
+    """
+
+    def __init__(
+        self,
+        result: Form,
+        choose: Callable[[int], Plan],
+        smaller: Callable[[int], Plan | None] = lambda _: None,
+    ) -> None:
+        self._result, self._choose, self._smaller = result, choose, smaller
         self._token, self._last, self._changing = object(), LAST, set[str]()
-        # Only our own kernels give SciPy's integers, and all of them the same ones.
-        self._tuner = tuner.among_our_own() if job.is_exact else tuner
-        #: Those kernels, and those that write out a border, index with 32 bits.
-        self.is_able = job.fusion == PLAIN or is_small(self._problem.loaded)
 
     def __call__(self, x: Array, w: Array, out: Array | None = None) -> Array:
+        if out is not None and (overlaps(out, x) or overlaps(out, w)):
+            out[...] = self(x, w)
+            return out
         return dispatch.run(self, "forward", x, w, None, None, out, 1, 0, None)
 
     def _varies(self, request: Request) -> bool:
@@ -57,6 +66,17 @@ class Filter:
 
     def _resolve(self, request: Request, calls: int) -> Shortcut:
         a, b = (Form.dense(each.shape, each.dtype) for each in (request.a, request.b))
-        plan = self._tuner.choose("forward", self._problem, calls)
-        smaller = functools.partial(self._tuner.choose_smaller, "forward", self._problem)
-        return Shortcut(plan, (a, b, self._result, self._result), smaller)
+        return Shortcut(self._choose(calls), (a, b, self._result, self._result), self._smaller)
+
+
+def filter_for(job: Job, shape: Shape, tuner: Tuner) -> Filter | None:
+    """`shape` is that of the result. None if the job is too large."""
+    problem = job.problem
+    # Our kernels for SciPy's integers, and those that write out a border, index with 32 bits.
+    if job.fusion != PLAIN and not is_small(problem.loaded):
+        return None
+    # Only our own kernels give those integers, and all of them the same ones.
+    tuner = tuner.among_our_own() if job.is_exact else tuner
+    choose = functools.partial(tuner.choose, "forward", problem)
+    smaller = functools.partial(tuner.choose_smaller, "forward", problem)
+    return Filter(Form.dense(shape, np.dtype(job.dtypes[2])), choose, smaller)

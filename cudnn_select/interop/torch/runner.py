@@ -136,7 +136,8 @@ class Runner:
         may_tune = not (private.is_capturing() or private.is_transformed())
         budget = self.task.settings.time_budget if may_tune else 0
         try:
-            return bool(tune_if_due(self.task, calls * self._seconds_a_call, budget, tune))
+            ran = calls * self._seconds_a_call
+            return bool(tune_if_due(self.task, ran, budget, self.selector, tune))
         except (*NO_MEMORY, UnsupportedError, CudnnError):
             return True
 

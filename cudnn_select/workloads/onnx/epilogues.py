@@ -103,6 +103,8 @@ class Epilogues:
             return (
                 "relu6" if (bounds or list(map(self._number, node.input[1:]))) == [0, 6] else None
             )
+        if node.op_type == "Swish":
+            return "silu" if "alpha" not in options or options["alpha"].f == 1 else None
         if node.op_type == "Gelu":
             return (
                 None if "approximate" in options and options["approximate"].s == b"tanh" else "gelu"

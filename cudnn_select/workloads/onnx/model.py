@@ -214,7 +214,7 @@ def read_onnx(path: Path, batch: int | None, input_shapes: Mapping[str, Shape]) 
         for graph in list(shapes.graphs_in(model.graph))[::-1]:
             epilogues.unfuse(graph, onnx)
         model = shapes.inferred(model, onnx)
-    except (ArgumentError, OSError):
+    except (ArgumentError, OSError, MemoryError):
         raise
     except Exception as error:  # onnx and protobuf have no common base for theirs
         raise ArgumentError(f"{path} is not a readable ONNX model: {error}") from error

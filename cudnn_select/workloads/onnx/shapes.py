@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -37,12 +37,18 @@ def graphs_in(graph: Any) -> Iterator[Any]:
             yield from graphs_in(inner)
 
 
-def tensors_of(graph: Any) -> Tensors:
+def _stated(types: Iterable[tuple[str, Any]]) -> Tensors:
     tensors: Tensors = {}
-    for value in (*graph.input, *graph.value_info, *graph.output):
-        if (kind := value.type.tensor_type).HasField("shape"):
+    for name, each in types:
+        if (kind := each.tensor_type).HasField("shape"):
             sizes = [dim.dim_value if dim.dim_value > 0 else None for dim in kind.shape.dim]
-            tensors[value.name] = kind.elem_type, sizes
+            tensors[name] = kind.elem_type, sizes
+    return tensors
+
+
+def tensors_of(graph: Any) -> Tensors:
+    values = *graph.input, *graph.value_info, *graph.output
+    tensors = _stated((value.name, value.type) for value in values)
     return tensors | {each.name: (each.data_type, list(each.dims)) for each in graph.initializer}
 
 
@@ -148,6 +154,23 @@ def _evaluated(
     return results if all(each.size <= _SHAPE_DATA for each in results) else []
 
 
+def _infer(
+    node: Any, known: dict[str, Any], tensors: Tensors, opsets: dict[str, int], onnx: Any
+) -> None:
+    """Its outputs' shapes, so that a chain of computed reshapes needs no round for each link."""
+    inputs = [name for name in node.input if name]
+    is_open = any(None in tensors.get(name, (0, [None]))[1] for name in node.output)
+    if not is_open or subgraphs(node) or not all(name in tensors for name in inputs):
+        return
+    types = {name: onnx.helper.make_tensor_type_proto(*tensors[name]) for name in inputs}
+    data = {name: onnx.numpy_helper.from_array(known[name]) for name in inputs if name in known}
+    imports = [onnx.helper.make_opsetid(*each) for each in opsets.items()]
+    with contextlib.suppress(Exception):  # onnx has no common base; a later round may do better
+        schema = onnx.defs.get_schema(node.op_type, opsets[node.domain], node.domain)
+        found = onnx.shape_inference.infer_node_outputs(schema, node, types, data, None, imports)
+        tensors |= _stated(found.items())
+
+
 def _fold(
     graph: Any, known: dict[str, Any], outer: Tensors, opsets: dict[str, int], onnx: Any
 ) -> bool:
@@ -163,9 +186,12 @@ def _fold(
             changed |= _fold(inner, known, tensors, opsets, onnx)
         if not (results := _evaluated(node, known, tensors, opsets, onnx)):
             left.append(node)
+            if changed:
+                _infer(node, known, tensors, opsets, onnx)
         for name, result in zip(node.output, results, strict=False):
             known[name], changed = result, True
-            graph.initializer.append(onnx.numpy_helper.from_array(result, name))
+            graph.initializer.append(tensor := onnx.numpy_helper.from_array(result, name))
+            tensors[name] = tensor.data_type, list(tensor.dims)
     del graph.node[:]
     graph.node.extend(left)
     return changed
