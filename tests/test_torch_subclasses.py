@@ -70,6 +70,18 @@ def test_the_functions_take_one_too(rig, kind):
     assert (type(actual), len(rig.ran)) == (type(expected), 1)
 
 
+def test_an_activation_in_place_costs_a_subclass_no_copy_of_its_gradient():
+    layers = nn.Conv2d(4, 4, 3), nn.ReLU(True), nn.InstanceNorm2d(4), nn.LeakyReLU(0.1, True)
+    (model, plain), x = accelerated(nn.Sequential(*layers)), picture().as_subclass(Labelled)
+    node, names = model(x).grad_fn, []
+    while node:
+        names.append(type(node).__name__)
+        node = node.next_functions[0][0]
+    assert len(names) > 3
+    assert not any("CopySlices" in name or "AsStrided" in name for name in names)
+    assert_all_near(step(model, x)[:2], step(plain, x)[:2])
+
+
 def selectively(model, x):
     contexts = functools.partial(create_selective_checkpoint_contexts, [])
     return checkpoint(model, x, use_reentrant=False, context_fn=contexts)

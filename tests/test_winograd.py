@@ -12,7 +12,7 @@ from reference import TOLERANCE, assert_close, convolve, exactly, having, random
 
 from cudnn_select import Cache, UnsupportedError
 from cudnn_select.candidates import registry
-from cudnn_select.candidates.families import families
+from cudnn_select.candidates.families import families, far_ahead_of
 from cudnn_select.candidates.guess import likeliest
 from cudnn_select.candidates.lowering import lower
 from cudnn_select.candidates.winograd import solver
@@ -246,6 +246,14 @@ def test_it_is_proposed_for_wide_layers_only_where_transforms_are_allowed(layout
         assert proposed(row.problem("forward"), allow_transforms=True)
         assert not proposed(row.problem("forward"))
     assert not proposed(wide(c=32, k=32, size=(512, 512)), allow_transforms=True)
+
+
+def test_after_a_transpose_it_is_not_taken_for_a_direct_sum():
+    p = wide(n=1, c=512, k=512, size=(6, 178, 322), pad=0, channels_last=False)
+    builder = offline_builder(allow_transforms=True)
+    assert min(families(p, builder, 4), key=lambda family: family.estimate).name == "transpose"
+    assert next(likeliest(p, builder)).name.startswith("transpose/winograd4x")
+    assert next(far_ahead_of(3.3e-3, p, builder)).name.startswith("transpose/winograd4x")
 
 
 def test_slabs_bound_its_workspace():

@@ -21,6 +21,9 @@ from .kind import Candidate, Chain, Solver, Trait, chain_name, innermost
 from .lowering import lower, stand_in
 from .rewrites.blocks import Blocks
 from .rewrites.split import split_if_huge, splits
+from .winograd.solver import Winograd
+
+_FAR_AHEAD = 0.85
 
 
 def _proposed(
@@ -45,7 +48,11 @@ class Family:
 
     @classmethod
     def of(cls, chain: Chain, problem: Problem, builder: Builder) -> Family:
-        return cls(chain, *estimate.rewritten(chain, problem, builder), problem, builder)
+        seconds, inner = estimate.rewritten(chain, problem, builder)
+        if chain and builder.policy.takes_transforms:  # fewer products beat any direct sum
+            for each in _proposed([Winograd], chain, inner, builder):
+                seconds = min(seconds, estimate.of(each, problem, builder))
+        return cls(chain, seconds, inner, problem, builder)
 
     @property
     def name(self) -> str:
@@ -122,6 +129,15 @@ def involving(
             )
             engines = (each for each in family.engines if not each.compiles(p, builder))
             yield from itertools.islice(engines, 6 if is_new else 0)
+
+
+def far_ahead_of(best: float, p: Problem, builder: Builder) -> Iterator[Candidate]:
+    """Our own that may beat that time by far, since a transform's best form changes with size."""
+    for family in families(p, builder, 1) if builder.policy.takes_transforms else ():
+        for each in family.own:
+            with contextlib.suppress(CudnnError, UnsupportedError):
+                if estimate.of(each, p, builder) < _FAR_AHEAD * best:
+                    yield each
 
 
 def split_to_fit(

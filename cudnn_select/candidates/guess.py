@@ -17,6 +17,7 @@ from .cudnn.ranking import as_cudnn_ranks, needed_chain
 from .families import Family, families
 from .kind import Candidate, Chain, Trait
 from .rewrites.split import split_if_huge
+from .winograd.solver import Winograd
 
 _FOLDS = 2  # of each kind
 _WORTH_A_REWRITE = 0.8  # of the likely time without one
@@ -43,7 +44,7 @@ def likeliest(p: Problem, builder: Builder) -> Iterator[Candidate]:
     is_unrivalled = p.groups > 1 and any(Trait.DEPTHWISE in c.solver.traits for c in plain.own)
     has_room = _WORTH_A_REWRITE * to_beat > estimate.of_a_pass(p.traffic, builder)
     if has_room and not (is_unrivalled or _best_as_it_stands(p, builder)):
-        for seconds, engines in map(_engines, _worthwhile(p, builder, to_beat)):
+        for seconds, engines in map(_best_run, _worthwhile(p, builder, to_beat)):
             if seconds < _WORTH_A_REWRITE * to_beat:
                 yield from engines
     for _, candidates in runs:
@@ -65,6 +66,15 @@ def _engines(family: Family) -> _Run:
     for seconds, first in _estimated(engines, p, builder):
         return seconds, itertools.chain([first], engines)
     return math.inf, ()
+
+
+def _best_run(family: Family) -> _Run:
+    """After a rewrite, only a transform of our own is likely to be well ahead of the engines."""
+    p, builder = family.problem, family.builder
+    own = family.own if builder.policy.takes_transforms else ()
+    transforms = _estimated((each for each in own if isinstance(each.solver, Winograd)), p, builder)
+    runs: list[_Run] = [(seconds, [each]) for seconds, each in transforms]
+    return min([*runs, _engines(family)], key=lambda run: run[0])
 
 
 def _worthwhile(p: Problem, builder: Builder, to_beat: float) -> list[Family]:

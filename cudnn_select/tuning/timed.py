@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ..candidates import registry
-from ..candidates.families import involving
+from ..candidates.families import far_ahead_of, involving
 from ..errors import OutOfMemoryError, warn_once
 from ..problem import Problem
 from ..runtime import memory
@@ -135,6 +135,7 @@ def _if_its_leaders_hold(strategy: Strategy, near: Ranking, ratio: float) -> Ran
     leaders = (registry.known(t.name) for t in theirs if t.cost < 1.5 * theirs[0].cost)
     strategy.attempt_each(strategy.precompiled(filter(None, leaders)), _LEADERS)
     strategy.attempt_cudnns_first()
+    strategy.attempt_each(far_ahead_of(search.best, strategy.problem, strategy.builder), _LEADERS)
     # Smaller problems fill the GPU less well.
     expected = 1.2 * theirs[0].cost * ratio ** (1 if ratio > 1 else 0.75) + 2e-6
     ranking = search.finish() if search.best <= expected else None

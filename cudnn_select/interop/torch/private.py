@@ -37,6 +37,7 @@ synchronize = torch.cuda.synchronize
 is_tracing = _unwrapped("_is_tracing")
 cudnn_is_on = _unwrapped("_get_cudnn_enabled")
 subclasses_are_on = _unwrapped("_is_torch_function_enabled")
+without_subclasses = _C.DisableTorchFunctionSubclass
 pad = _C._nn.pad  # what `F.pad` is in a graph
 has_storage = _unwrapped("_has_storage")
 dynamo_is_watching = getattr(_C._dynamo.eval_frame, "get_eval_frame_callback", bool)

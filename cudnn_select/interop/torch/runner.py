@@ -13,7 +13,7 @@ import torch.nn.functional as F
 
 from ...calls.binding import Binding
 from ...errors import CudnnError, OutOfMemoryError, UnsupportedError
-from ...fusion import Gain, Pitch
+from ...fusion import Gain, History, Pitch
 from ...geometry import Geometry
 from ...policy import Policy
 from ...problem import ALIGNMENT, Shape, as_pass, dense_strides
@@ -194,22 +194,38 @@ class Runner:
         return out
 
     def run_theirs(self, a: Tensor, b: Tensor, bias: Tensor | None = None, *more: Tensor) -> Tensor:
-        fusion, spec = self.task.fusion, self.task.spec
-        with torch.autocast(private.DEVICE, enabled=False):
-            given = {each.name: tensor for each, tensor in zip(fusion.operands, more, strict=True)}
-            sums = self.theirs(loaded(a, fusion, given), b, None if Gain in fusion else bias)()
-            result = finished(sums, fusion, bias if Gain in fusion else None, given)
-            return dense(result, spec.channels_last)
+        return dense(pytorchs_result(self.task, a, b, bias, more), self.task.spec.channels_last)
 
     def theirs(
         self, a: Tensor, b: Tensor, bias: Tensor | None, like: Tensor | None = None
     ) -> Callable[[], Tensor]:
         """PyTorch's own operator. That of a gradient needs a tensor `like` its result."""
-        if like is None and self.task.pass_ != "forward":
-            like = a.new_empty_strided(self.shapes[2], self.strides)
-        spec, p = self.task.spec, self.binding.problem
-        spec = spec._replace(padding=p.loaded.padding) if p.border else spec
-        return operator_of(self.task.pass_, spec, a, b, bias, like)
+        return _operator_for(self.task, a, b, bias, like)
+
+
+def _operator_for(
+    task: Task, a: Tensor, b: Tensor, bias: Tensor | None, like: Tensor | None
+) -> Callable[[], Tensor]:
+    spec = task.spec
+    if like is None and task.pass_ != "forward":
+        shape = spec.shape_of_gradient(task.pass_)
+        like = a.new_empty_strided(shape, dense_strides(shape, spec.channels_last))
+    if history := task.fusion.get(History):  # `a` has it already
+        (before, after), *others = spec.padding
+        spec = spec._replace(padding=((before - history.frames, after), *others))
+    return operator_of(task.pass_, spec, a, b, bias, like)
+
+
+def pytorchs_result(
+    task: Task, a: Tensor, b: Tensor, bias: Tensor | None, more: Sequence[Tensor]
+) -> Tensor:
+    """The whole task in PyTorch's operators, in whatever memory order they give."""
+    fusion = task.fusion
+    with torch.autocast(private.DEVICE, enabled=False):
+        given = {each.name: tensor for each, tensor in zip(fusion.operands, more, strict=True)}
+        early, late = (None, bias) if Gain in fusion else (bias, None)
+        sums = _operator_for(task, loaded(a, fusion, given), b, early, None)()
+        return finished(sums, fusion, late, given)
 
 
 def operator_of(

@@ -14,16 +14,28 @@ from ....problem import ALIGNMENT, OPERANDS, as_pass
 from ....table import Table
 from ....tuning.plan import Countdown, Plan
 from .. import payback, private
-from ..runner import NO_MEMORY, REVIEW_AFTER, Runner, dense, is_set_up, launch, runner_for
+from ..runner import (
+    NO_MEMORY,
+    REVIEW_AFTER,
+    Runner,
+    dense,
+    is_set_up,
+    launch,
+    pytorchs_result,
+    runner_for,
+)
 from ..task import Pace, Task, Tensor
 
 
 class _Launch(Countdown):
-    def __init__(self, runner: Runner, ours: bool) -> None:
-        self.waits_to_repay = False
-        self.runner, self.ours, self.device = runner, ours, runner.task.device
-        self.biased = Bias in runner.task.fusion
+    def __init__(self, task: Task, ours: bool) -> None:
+        self.task, self.ours, self.device = task, ours, task.device
+        self.biased, self.waits_to_repay = Bias in task.fusion, False
         self.plan: Plan | None = None
+
+    @functools.cached_property
+    def runner(self) -> Runner:
+        return runner_for(self.task)
 
     def connect(self, is_dense: bool) -> None:
         """Choose. Only what is dense, and has no stopgap, takes the short path."""
@@ -56,7 +68,7 @@ def _find(key: object, text: str, tensors: tuple[Tensor, ...], out: Tensor) -> _
         shape = dict(zip(OPERANDS[as_pass(stated.pass_)], shapes, strict=True))
         task = stated.with_spec(x_shape=shape["x"], w_shape=shape["w"])
         task = task._replace(tf32=tf32 and task.tf32, pace=Pace())
-        found = _known.put(key, _Launch(runner_for(task), not deterministic))
+        found = _known.put(key, _Launch(task, not deterministic))
         if calls := _calls_to_repay(stated.pace, task):
             found.uses_left, found.waits_to_repay = calls, True
             return found
@@ -88,6 +100,8 @@ def run(a: Tensor, b: Tensor, *rest: Tensor | str, out: Tensor) -> None:
             return launch(found.plan, found.device, a, b, out, bias, more)
         except NO_MEMORY:
             pass
-    is_ours = found.ours and not found.waits_to_repay
     with torch.no_grad():
-        out.copy_((found.runner.run if is_ours else found.runner.run_theirs)(a, b, bias, *more))
+        if found.ours and not found.waits_to_repay:
+            out.copy_(found.runner.run(a, b, bias, *more))
+        else:
+            out.copy_(pytorchs_result(found.task, a, b, bias, more))

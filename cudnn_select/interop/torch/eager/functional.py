@@ -15,7 +15,7 @@ from ..calls import PYTORCHS, Arguments, Ints, arguments_of, kind_of, pytorchs
 from ..compiler import operator
 from ..task import Settings, Tensor
 from .routes import FUNCTIONS_SEEN, Route, route_for
-from .subclasses import Beneath, is_subclass
+from .subclasses import is_subclass, through_subclasses
 
 #: What `kind_of` and hashing its result raise for calls that have no route.
 NO_KIND = TypeError, AttributeError, RuntimeError
@@ -55,8 +55,8 @@ def _for_a_subclass(x: Tensor, w: Tensor, bias: Tensor | None, given: tuple[Any,
         x, w, bias, passed_on = arguments_of(rank, transposed, args, kwargs)
         return _convolve(x, w, bias, (*passed_on, *given[7:]))
 
-    with Beneath(PYTORCHS[transposed][rank - 1], run):
-        return pytorchs(x, w, bias, arguments)
+    function = PYTORCHS[transposed][rank - 1]
+    return through_subclasses(function, run, lambda: pytorchs(x, w, bias, arguments))
 
 
 def _find(x: Tensor, w: Tensor, bias: Tensor | None, given: tuple[Any, ...]) -> Route | None:

@@ -32,7 +32,7 @@ from . import norms, patches
 from .functional import NO_KIND, hashable
 from .mode import SHY, convolve, names_a_convolution, per_thread, wants_the_mode
 from .routes import Route, Terms, is_first, measure, route_for
-from .subclasses import Beneath, is_subclass
+from .subclasses import is_subclass, through_subclasses
 
 ATTRIBUTE = "_cudnn_select"
 MODEL_BUDGET = 10.0  # seconds
@@ -173,8 +173,12 @@ class Hook(patches.Watcher):
         # A layer that is left to PyTorch gains nothing to pay with, so it asks the least.
         if not (self._leaves(input) or is_compiling() or self.accelerator.is_resting()):
             if type(input) is not Tensor and is_subclass(input):
-                with Beneath(function, functools.partial(convolve, self, function)):
-                    return function(input, weight, bias, stride, padding, dilation, groups)
+                call = functools.partial(
+                    function, input, weight, bias, stride, padding, dilation, groups
+                )
+                return through_subclasses(
+                    function, functools.partial(convolve, self, function), call
+                )
             given = self.rank, False, stride, padding, dilation, groups, 0
             if run := self.find(input, weight, bias, given):
                 return run(input, weight, bias)

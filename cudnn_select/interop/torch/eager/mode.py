@@ -15,7 +15,7 @@ from ..calls import PYTORCHS, arguments_of
 from ..group_norm import FUNCTIONS as NORMS
 from . import norms, patches
 from .routes import Unmeasured
-from .subclasses import beneath_subclasses
+from .subclasses import is_subclass, through_subclasses
 
 if TYPE_CHECKING:
     from .hooks import Hook
@@ -73,7 +73,9 @@ class _Mode(TorchFunctionMode):
         y = None
         if hook and (func in NORMS or func in _FUNCTIONS):
             run = functools.partial(_normalise if func in NORMS else _convolve_directly, hook, func)
-            y = beneath_subclasses(run, types, args, kwargs)
+            if any(map(is_subclass, (*args[:3], *kwargs.values()))):
+                return through_subclasses(func, run, lambda: func(*args, **kwargs))
+            y = run(*args, **kwargs)
         return func(*args, **kwargs) if y is None else y
 
     def follow(self) -> None:
