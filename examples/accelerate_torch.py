@@ -11,7 +11,8 @@ images = torch.randn(16, 1, 256, 256, device="cuda", dtype=torch.float16)
 expected = model(images)
 
 accelerate(model)
-result = model(images)  # the first call measures both sides
+model(images)  # both sides are measured as the first call returns
+result = model(images)
 result.float().square().mean().backward()
 print(report(model))
 torch.testing.assert_close(result, expected, atol=1e-2, rtol=1e-2)

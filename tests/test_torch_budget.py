@@ -168,6 +168,23 @@ def test_an_export_carries_who_runs_what(rig, searches, tmp_path):
     assert (taken(model), taken(here), rig.races) == (["0", "2"], ["0", "2"], [])
 
 
+@pytest.mark.gpu
+def test_one_step_is_enough_before_a_capture(rig, monkeypatch):
+    rig.as_shipped()
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    plain, x = chain(8, 8).requires_grad_(), floats(2, 3, 64)
+    model = ours.accelerate(copy.deepcopy(plain), time_budget=0.02, model_budget=None)
+    expected, graph, stream = step(plain, x), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        step(model, x)
+    with torch.cuda.graph(graph, stream=stream):
+        found = step(model, x)
+    graph.replay()
+    assert len(rig.ran) == 5
+    assert_all_near(found, expected)
+
+
 SHIPPED = """
     import hashlib, os, torch
     from torch import nn

@@ -73,7 +73,8 @@ def test_the_functions_take_one_too(rig, kind):
 def test_an_activation_in_place_costs_a_subclass_no_copy_of_its_gradient():
     layers = nn.Conv2d(4, 4, 3), nn.ReLU(True), nn.InstanceNorm2d(4), nn.LeakyReLU(0.1, True)
     (model, plain), x = accelerated(nn.Sequential(*layers)), picture().as_subclass(Labelled)
-    node, names = model(x).grad_fn, []
+    y = model(x)
+    node, names = y.grad_fn, []
     while node:
         names.append(type(node).__name__)
         node = node.next_functions[0][0]

@@ -1,4 +1,4 @@
-"""The spectrum of weights that the caller says will never change."""
+"""The transform of weights that the caller says will never change."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def fix_weights(plan: Plan, w: Array, binding: Binding) -> None:
         if executable.program.fixed is None or is_capturing(stream):
             return
         fixed, dense = executable.program.fixed(), form.conform(view, "fixed_w")
-        spectrum = memory.allocate(fixed.size, "the kernel's spectrum")
+        spectrum = memory.allocate(fixed.size, "the transformed weights")
         room = memory.allocate(fixed.first.workspace, "workspace")
         first = Executable(fixed.first, executable.context)
         first.launch(stream, (0, dense.data.ptr, spectrum.ptr, 0, room.ptr))

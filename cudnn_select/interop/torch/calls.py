@@ -108,7 +108,7 @@ def _cast_to(tensor: Tensor) -> torch.dtype:
 
 
 def per_axis(value: Ints, rank: int) -> Shape:
-    # Dynamo 2.7 cannot trace a union in isinstance.
+    # Older releases of Dynamo cannot trace a union in isinstance.
     values = tuple(value) if isinstance(value, (list, tuple)) else (value,)
     return values * rank if len(values) == 1 else values
 
