@@ -236,7 +236,7 @@ class Conv:
         `memory_order` is "NCHW" or "NHWC", and defaults to the layer's `layout`. With `mixed`, the
         bias and the filter gradient of 16-bit tensors are float32. An alpha or beta that is a 0-d
         array is read at each run. `fixed_w` promises that every run gets these very weights, so
-        that an FFT can keep their spectrum.
+        that an FFT or Winograd can keep their transform.
         """
         if unknown:
             _refuse(Conv.prepare, unknown)

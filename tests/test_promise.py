@@ -246,9 +246,10 @@ def test_an_fft_with_a_border_is_repaired_and_a_zero_weight_keeps_a_nan_out(mode
 
 def test_a_row_of_any_length_gives_scipys_integers():
     x, w = np.arange(4200, dtype="int16") % 3, np.arange(4150, dtype="int16") % 2
-    result = signal.convolve(cupy().asarray(x), cupy().asarray(w), "valid")
+    for method in ("auto", "fft", "direct"):
+        result = signal.convolve(cupy().asarray(x), cupy().asarray(w), "valid", method)
+        np.testing.assert_array_equal(result.get(), scipy.signal.convolve(x, w, "valid", "direct"))
     assert LAST.forward.name.startswith("stencil")
-    np.testing.assert_array_equal(result.get(), scipy.signal.convolve(x, w, "valid", "direct"))
 
 
 def test_a_pickled_layer_keeps_both_arguments():

@@ -79,8 +79,8 @@ def test_blocks_that_are_compiled_one_by_one_all_count(rig, sharded, tmp_path):
     assert [who for _, who in who_runs(model)] == ["ours"] * len(rig.ran) == ["ours"] * 3
 
 
-def test_aot_compile_is_refused_with_a_way_out(monkeypatch):
-    monkeypatch.setattr(torch._dynamo.config, "enable_aot_compile", True)
+@torch._dynamo.config.patch(enable_aot_compile=True)
+def test_aot_compile_is_refused_with_a_way_out():
     compiled = torch.compile(lambda x: x + 1, backend=ours.backend(), fullgraph=True)
     with pytest.raises(Exception, match=r"aot_compile cannot hold .* cache export"):
         compiled.aot_compile(((floats(2),), {}))
