@@ -247,8 +247,41 @@ def test_what_we_cannot_do_exactly_goes_to_cupyx(monkeypatch):
     agree(ndimage, "correlate", *four, may_fall_back=True)
     agree(signal, "convolve", *four, may_fall_back=True)
     image, taps = values((6, 7), "uint8"), np.array([[1, 2, 1]])
-    for pair in ((image, taps), (image.astype("int64"), taps), (image > 30, taps > 1)):
+    for pair in ((image, taps), (image.astype("int64"), taps), (image > 30, taps)):
         agree(signal, "convolve", *pair, mode="same", may_fall_back=True)
+
+
+@pytest.mark.usefixtures("quick_fft")
+@pytest.mark.parametrize("method", ["auto", "direct"])
+@pytest.mark.parametrize("taps", [3, 32])
+def test_masks_give_a_mask(method, taps):
+    x, w = values((40, 40), "uint8") > 58, values((taps, taps), "uint8") > 40
+    x[15:] = x[:, 15:] = False
+    found = signal.convolve(cupy().asarray(x), w, "same", method).get()
+    expected = scipy.signal.convolve(x.astype(int), w.astype(int), "same", "direct") > 0
+    assert 0 < expected.mean() < 1
+    np.testing.assert_array_equal(found, expected, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("dtypes", "summed"),
+    [
+        (("bool", "bool"), "float64"),
+        (("bool", "int64"), "int64"),
+        (("int32", "uint32"), "int64"),
+        (("float16", "float16"), "float32"),
+    ],
+)
+def test_cupyx_gets_both_arrays_in_the_dtype_of_the_sums(dtypes, summed, monkeypatch):
+    def on_the_host(a, b, **options):
+        assert a.dtype == b.dtype == summed
+        return cupy().asarray(scipy.signal.convolve(a.get(), b.get(), **options))
+
+    monkeypatch.setattr(signal, "cupyx", lambda *_: on_the_host)
+    x, w = ((values((n,) * 4, "uint8") % 2).astype(t) for n, t in zip((3, 2), dtypes, strict=True))
+    expected = scipy.signal.convolve(x.astype(int), w.astype(int)).astype(np.result_type(x, w))
+    found = signal.convolve(cupy().asarray(x), cupy().asarray(w))
+    np.testing.assert_array_equal(found.get(), expected, strict=True)
 
 
 @pytest.mark.gpu

@@ -241,7 +241,9 @@ def test_equal_layers_and_later_processes_share_one_verdict(rig, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "text", [b"\xff\x00{", b"[1]\n3", b'{"size": [0], "padding": 1}', b"[" * 10**5]
+    "text",
+    [b"\xff\x00{", b"[1]\n3", b'{"size": [0], "padding": 1}', b"[" * 10**5],
+    ids=["binary", "no objects", "wrong fields", "nested"],
 )
 def test_a_damaged_log_costs_only_a_comparison(rig, tmp_path, text):
     for _ in range(2):

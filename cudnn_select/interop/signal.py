@@ -27,6 +27,7 @@ _MODES = "full", "same", "valid"
 _BORDERS = {"fill": "constant", "wrap": "wrap", "symm": "reflect"}
 _BORDERS |= {"pad": "constant", "circular": "wrap", "symmetric": "reflect"}
 _TRANSFORMING = "fftconvolve", "oaconvolve"
+_SUMMED_AS = {"float16": "float32", "bool": "float64"}
 _FEWEST_TAPS_TO_ROUND = 1024
 _SAFE_TO_ROUND = 2**46  # the largest sum, so that an FFT in float64 is far within a half of it
 
@@ -47,13 +48,13 @@ def _result_dtype(name: str, a: Array, b: Array) -> str | None:
         return np.result_type(*each, "float32").name
     result = np.result_type(*dtypes).name
     sums_fit = max(dtype.itemsize for dtype in dtypes) <= 2 and min(a.size, b.size) < 2**21
-    return result if result in (*FLOATING, "float16") or (result in WHOLE and sums_fit) else None
+    return result if result in (*FLOATING, *_SUMMED_AS) or (result in WHOLE and sums_fit) else None
 
 
 def _summed_as(result: str, a: Array, b: Array, takes_transforms: bool) -> str:
     """The dtype of the job's result. An FFT gives the same integers, once they are rounded."""
     if result not in WHOLE:
-        return "float32" if result == "float16" else result
+        return _SUMMED_AS.get(result, result)
     taps = min(a.size, b.size)
     is_safe = taps * 256 ** (a.itemsize + b.itemsize) <= _SAFE_TO_ROUND
     return "float64" if takes_transforms and is_safe and taps >= _FEWEST_TAPS_TO_ROUND else result
@@ -103,7 +104,8 @@ def _plan(
         each.dtype.name if each.dtype.name in (*WHOLE, *FLOATING) else summed for each in (a, b)
     ]
     image, weights = stored[::-1] if part.swapped else stored
-    fill = int(fill.real) if result in WHOLE else fill
+    is_whole = result in (*WHOLE, "bool")
+    fill = int(fill.real) if is_whole else fill
     stated = (image, weights, summed), part.swapped or not correlates, border, fill, part.batch
     job = Job(part.size, part.kernel, part.padding, *stated).collapsed()
     shape = tuple(part.shape[axis] for axis in part.order)
@@ -128,9 +130,24 @@ def _plan(
             found = filter_(a, b)
         if summed == result:
             return found
-        return (found.round().astype("int64") if result in WHOLE else found).astype(result)
+        return (found.round().astype("int64") if is_whole else found).astype(result)
 
     return run
+
+
+def _by_cupyx(name: str, a: Array, b: Array, mode: str, more: dict[str, Any]) -> Array:
+    if more.get("axes") is not None:  # cupyx takes no list
+        more["axes"] = tuple(axes_of(more["axes"], a.ndim))
+    if more.get("method") == "auto":  # which cupyx has only for one axis
+        more["method"] = "direct"
+    theirs = cupyx("signal", name)
+    if name in _TRANSFORMING:
+        return theirs(a, b, mode=mode, **more)
+    # cupyx refuses an image of booleans or float16, and may sum in the kernel's dtype.
+    result = np.result_type(a.dtype, b.dtype).name
+    a, b = (each.astype(_SUMMED_AS.get(result, result), copy=False) for each in (a, b))
+    found = theirs(a, b, mode=mode, **more)
+    return found > 0.5 if result == "bool" else found.astype(result, copy=False)
 
 
 def _convolve(
@@ -140,11 +157,7 @@ def _convolve(
         a, b = on_gpu(loan, in1, "in1"), on_gpu(loan, in2, "in2", small=True)
         if run := planned(_plan, a, b, name, mode, more, policy):
             return run(a, b, None)
-        if more.get("axes") is not None:  # cupyx takes no list
-            more["axes"] = tuple(axes_of(more["axes"], a.ndim))
-        if more.get("method") == "auto":  # which cupyx has only for one axis
-            more["method"] = "direct"
-        return cupyx("signal", name)(a, b, mode=mode, **more)
+        return _by_cupyx(name, a, b, mode, more)
 
 
 def convolve(
