@@ -24,6 +24,7 @@ from reference import flags
 
 from cudnn_select import Cache
 from cudnn_select.errors import ArgumentError
+from cudnn_select.tuning.cache import shared_cache
 
 pytestmark = [pytest.mark.anywhere, pytest.mark.usefixtures("rig"), pytest.mark.inductor]
 
@@ -241,6 +242,28 @@ def test_inductors_cache_serves_a_second_process_and_never_a_stale_graph(rig, tm
     assert process() == (1, False, 2, ["ours"] * 2)
     Cache(tmp_path).clear()
     assert process() == (0, True, 0, ["Inductor"] * 2)
+
+
+def test_pytorchs_cache_artifacts_ship_with_an_export(rig, tmp_path, monkeypatch):
+    from torch._dynamo.utils import counters
+    from torch._inductor.utils import fresh_cache
+
+    plain, x = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU()), floats(2, 3, 8, 8)
+    monkeypatch.setenv("CUDNN_SELECT_CACHE", str(tmp_path / "here"))
+    with fresh_cache():
+        step(compiled(plain), x)
+        artifacts, _ = torch.compiler.save_cache_artifacts()
+    (file := tmp_path / "all.json").write_text(shared_cache().export_text())
+
+    monkeypatch.setenv("CUDNN_SELECT_CACHE", str(tmp_path / "there"))
+    forget()
+    for each in (rig.ran, rig.races, counters):
+        each.clear()
+    with fresh_cache():
+        shared_cache().merge(file)
+        torch.compiler.load_cache_artifacts(artifacts)
+        assert_all_near(step(compiled(plain), x), step(plain, x))
+    assert (counters["aot_autograd"]["autograd_cache_hit"], rig.races, len(rig.ran)) == (1, [], 2)
 
 
 def test_flags_that_change_after_compiling_are_followed(rig):
