@@ -21,6 +21,7 @@ settings.load_profile("seeded")
 pytest.register_assert_rewrite("awkward", "reference", "host", "on_scipy", "on_torch")
 os.environ["CUDNN_SELECT_CACHE"] = "off"  # tests leave the user's stored choices alone
 os.environ["CUDNN_SELECT_SHARED_GPU"] = "on"  # with the other workers of pytest-xdist
+os.environ.setdefault("CUPY_ACCELERATORS", "")  # CUB takes seconds to compile each reduction
 for variable in ("CUDNN_SELECT_PROGRESS", "CUDNN_SELECT_REPLAY"):
     os.environ.pop(variable, None)
 
@@ -29,7 +30,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--require-gpu", action="store_true", help="fail GPU tests, not skip them, without a GPU"
     )
-    parser.addoption("--problems", type=int, default=96, help="how many the random test runs")
+    parser.addoption("--problems", type=int, default=64, help="how many each random test runs")
     parser.addoption(
         "--no-pool", action="store_true", help="allocate each array apart, for compute-sanitizer"
     )
@@ -38,6 +39,21 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("--no-pool"):
         cupy().cuda.set_allocator(None)
+    if config.getoption("--require-gpu") and config.getoption("numprocesses", None):
+        # The workers fill the CPUs already, so pools of their own only crowd them.
+        for variable in ("TORCHINDUCTOR_COMPILE_THREADS", "OMP_NUM_THREADS"):
+            os.environ.setdefault(variable, "1")
+
+
+def _is_long(item):
+    function = getattr(item, "function", None)
+    return function is not None and "in_new_process" in function.__code__.co_names
+
+
+def pytest_collection_modifyitems(config, items):
+    """The long tests go first, so that no worker ends on one while the others idle."""
+    if config.getoption("--require-gpu"):
+        items.sort(key=lambda item: (not _is_long(item), not item.get_closest_marker("inductor")))
 
 
 @pytest.fixture

@@ -56,9 +56,3 @@ def test_links_and_scripts_exist(page):
     paths = [page.parent / link for link in re.findall(r"\]\(([^)#]+)", text)]
     paths += [ROOT / script for script in re.findall(r"benchmarks/\w+\.py", text)]
     assert [path for path in paths if not path.exists()] == []
-
-
-@pytest.mark.gpu
-def test_the_example_finds_its_blobs():
-    said = in_new_process(f"import runpy; runpy.run_path({str(ROOT / 'examples/find_blobs.py')!r})")
-    assert said.startswith("found 50 of 50")

@@ -106,7 +106,7 @@ def wild(seed):
 
 @pytest.mark.parametrize("share", range(SHARES))
 def test_any_form_is_right_on_any_problem(share, request, monkeypatch):
-    count = request.config.getoption("--problems") // (4 if missing_gpu() else 1)
+    count = request.config.getoption("--problems") // (3 if missing_gpu() else 1)
     for seed in range(share, count, SHARES):
         p, form = wild(seed)
         monkeypatch.setattr(solver, "_MIB", max(2**12, p.traffic // 2))  # for several slabs
