@@ -26,7 +26,7 @@ from ...tuning.plan import Plan
 from ...tuning.selector import Selector
 from . import private
 from .epilogue import finished, loaded
-from .task import Spec, Task, Tensor
+from .task import BIASED, Spec, Task, Tensor
 
 NO_MEMORY = torch.cuda.OutOfMemoryError, OutOfMemoryError
 
@@ -220,12 +220,15 @@ def pytorchs_result(
     task: Task, a: Tensor, b: Tensor, bias: Tensor | None, more: Sequence[Tensor]
 ) -> Tensor:
     """The whole task in PyTorch's operators, in whatever memory order they give."""
-    fusion = task.fusion
-    with torch.autocast(private.DEVICE, enabled=False):
-        given = {each.name: tensor for each, tensor in zip(fusion.operands, more, strict=True)}
-        early, late = (None, bias) if Gain in fusion else (bias, None)
-        sums = _operator_for(task, loaded(a, fusion, given), b, early, None)()
-        return finished(sums, fusion, late, given)
+    if torch.is_autocast_enabled(private.DEVICE):
+        with torch.autocast(private.DEVICE, enabled=False):
+            return pytorchs_result(task, a, b, bias, more)
+    if (fusion := task.fusion) == BIASED[bias is not None]:  # each new size comes this way
+        return _operator_for(task, a, b, bias, None)()
+    given = {each.name: tensor for each, tensor in zip(fusion.operands, more, strict=True)}
+    early, late = (None, bias) if Gain in fusion else (bias, None)
+    sums = _operator_for(task, loaded(a, fusion, given), b, early, None)()
+    return finished(sums, fusion, late, given)
 
 
 def operator_of(

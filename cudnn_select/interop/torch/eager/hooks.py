@@ -7,7 +7,6 @@ are taken off again if its first call makes no such call, and has no norm that w
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import sys
 import threading
@@ -250,13 +249,16 @@ class Hook(patches.Watcher):
     def find(self, x: Any, w: Any, bias: Any, given: tuple[Any, ...]) -> Convolver | None:
         """What runs this call, if it is ours. `given` holds the `Arguments`."""
         try:
-            route = self.routes.get(kind_of(x, w, bias, given))
+            route = self.routes.get(key := kind_of(x, w, bias, given))
         except NO_KIND:
-            route = None
+            try:
+                route = self.routes.get(key := kind_of(x, w, bias, given := hashable(given)))
+            except NO_KIND:
+                return None
         if route and route.waits_to_repay and private.is_capturing():  # a graph is run often
             route.uses_left = 0
         if route is None or not route.uses_left:
-            route = self._route(x, w, bias, hashable(given))
+            route = self._route(key, x, w, bias, given)
             if route is None:
                 return None
         route.uses_left -= 1
@@ -271,12 +273,11 @@ class Hook(patches.Watcher):
         elements, calls = self._waits.get((w.shape, *_rough(x)[1:]), (0, 0))
         return calls if elements / 2 < x.numel() < 2 * elements else 0
 
-    def _route(self, x: Any, w: Any, bias: Any, given: tuple[Any, ...]) -> Route | None:
-        accelerator, key = self.accelerator, None
-        with contextlib.suppress(*NO_KIND):
-            route, key = accelerator.routes.get(kind := kind_of(x, w, bias, given)), kind
-        if key is None:
-            return None
+    def _route(
+        self, key: object, x: Any, w: Any, bias: Any, given: tuple[Any, ...]
+    ) -> Route | None:
+        accelerator = self.accelerator
+        route = accelerator.routes.get(key)
         if route is None and (calls := self._likely_wait(x, w)):
             route = accelerator.routes.put(key, Route(tuple(x.shape)).waiting(calls))
         elif route is None or (not route.uses_left and route.review()):
