@@ -118,7 +118,7 @@ def _plain_ints(values: Shape) -> Shape:
     return tuple(int(each) if isinstance(each, np.integer) else each for each in values)
 
 
-def _suggests_channels_last(tensor: Tensor) -> bool:
+def suggests_channels_last(tensor: Tensor) -> bool:
     """As PyTorch judges it: the strides rise from the channels, through the axes, to the batch."""
     if tensor.dim() < 4 or tensor.stride(1) == 0:
         return False
@@ -177,6 +177,6 @@ def restate(x: Tensor, w: Tensor, bias: Tensor | None, a: Arguments) -> Restated
     geometry = _plain_ints(stride), _plain_ints(padding), _plain_ints(dilation), _plain_ints(more)
     (groups,) = _plain_ints((a.groups,))
     # With cuDNN, PyTorch gives float64 results channels first.
-    last = dtype != torch.float64 and (_suggests_channels_last(x) or _suggests_channels_last(w))
+    last = dtype != torch.float64 and (suggests_channels_last(x) or suggests_channels_last(w))
     spec = Spec(shape, tuple(w.shape), *geometry, groups, a.transposed, last)
     return Restated(spec, dtype, extra)

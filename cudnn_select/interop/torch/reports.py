@@ -12,7 +12,6 @@ from ...text import aligned, format_time
 from . import private
 from .compiler import records
 from .compiler.records import Row
-from .compiler.rules.norms import NAME as NORMS_RULE
 from .eager import patches
 from .eager.hooks import Hook, hook_of
 from .eager.models import require_module
@@ -62,8 +61,8 @@ def _eager(model: nn.Module, unreached: str) -> Iterator[Row]:
     """`unreached` says why a layer without a hook is PyTorch's, if it is."""
     for path, module in model.named_modules():
         hook, name = hook_of(module), path or "(model)"
-        for shape in hook.normalises.held() if hook else ():
-            yield Row(name, crossed(shape), "ours", 0, 0, NORMS_RULE)
+        for shape, rule in hook.rules.held() if hook else ():
+            yield Row(name, crossed(shape), "ours", 0, 0, rule)
         if hook and hook.routes.held():
             yield from (_of_route(name, route, hook) for route in hook.routes.held())
         elif unreached and (

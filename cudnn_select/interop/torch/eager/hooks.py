@@ -2,7 +2,7 @@
 
 PyTorch's ordinary layers pass theirs through `_conv_forward`, which we set on the instance. Any
 other module may call the functions itself, so hooks put a function mode around its forward. They
-are taken off again if its first call makes no such call, and has no norm that we run.
+are taken off again if its first call makes no such call, and has no norm or padding that we run.
 """
 
 from __future__ import annotations
@@ -89,8 +89,8 @@ class Hook(patches.Watcher):
         self.routes: Table[object, Route] = Table(_MOST_OWN)
         #: Why its latest call was not ours to judge.
         self.refusal = ""
-        #: The shapes on which we have run its norm.
-        self.normalises: Table[object, Shape] = Table(_MOST_OWN)
+        #: Each norm and padding that we have run for it: the result's shape, and the rule's name.
+        self.rules: Table[object, tuple[Shape, str]] = Table(_MOST_OWN)
         self._seen: Table[object, bool] = Table(1024)
         self._left: Table[object, Countdown] = Table(_MOST_OWN)
         #: By kind, the elements of the latest new size, and the calls that it must wait.
@@ -215,7 +215,7 @@ class Hook(patches.Watcher):
         if isinstance(module, SHY):
             is_idle = not any(wants_the_mode(each) for each in mode.watched)
         else:
-            is_busy = self.calls_directly or bool(self.normalises)
+            is_busy = self.calls_directly or bool(self.rules)
             is_idle = not (is_busy or names_a_convolution(module.__class__))
         is_idle &= result is not None
         with _hooking:

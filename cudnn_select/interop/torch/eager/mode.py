@@ -1,19 +1,22 @@
-"""A function mode, for modules that call the convolution functions themselves, and for norms."""
+"""A function mode, for direct calls of the convolution functions, and for norms and padding."""
 
 from __future__ import annotations
 
 import functools
 import inspect
 import threading
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import torch.nn.functional as F
 from torch import nn
 from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
 from ..calls import PYTORCHS, arguments_of
+from ..compiler.rules.norms import NAME as NORMS_RULE
 from ..group_norm import FUNCTIONS as NORMS
-from . import norms, patches
+from . import norms, padding, patches
 from .routes import Unmeasured
 from .subclasses import is_subclass, through_subclasses
 
@@ -31,14 +34,21 @@ _FUNCTIONS = {
 
 _NAMES = {function.__name__ for function in _FUNCTIONS}
 
+#: The other functions that we may run, each with its words in a report.
+_RULES: dict[object, tuple[Callable[..., Any], str]] = {
+    **{each: (functools.partial(norms.run, each), NORMS_RULE) for each in NORMS},
+    F.pad: (padding.run, padding.NAME),
+}
+
 
 def wants_the_mode(hook: Hook | None) -> bool:
     return hook is not None and not isinstance(hook.module, SHY)
 
 
-def _normalise(hook: Hook, function: object, /, *args: Any, **kwargs: Any) -> Any:
-    if (y := norms.run(function, args, kwargs)) is not None:
-        hook.normalises.put(y.shape, y.shape)
+def _by_a_rule(hook: Hook, function: object, /, *args: Any, **kwargs: Any) -> Any:
+    run, name = _RULES[function]
+    if (y := run(*args, **kwargs)) is not None:
+        hook.rules.put(use := (y.shape, name), use)
     return y
 
 
@@ -71,8 +81,9 @@ class _Mode(TorchFunctionMode):
         kwargs = kwargs or {}
         hook = None if is_compiling() or not self.watched else self.watched[-1]
         y = None
-        if hook and (func in NORMS or func in _FUNCTIONS):
-            run = functools.partial(_normalise if func in NORMS else _convolve_directly, hook, func)
+        if hook and (func in _RULES or func in _FUNCTIONS):
+            way = _by_a_rule if func in _RULES else _convolve_directly
+            run = functools.partial(way, hook, func)
             if any(map(is_subclass, (*args[:3], *kwargs.values()))):
                 return through_subclasses(func, run, lambda: func(*args, **kwargs))
             y = run(*args, **kwargs)

@@ -124,7 +124,7 @@ def _stated(function: Any, call: formulas.Norm) -> norm.Norm | None:
     return norm.Norm(samples, channels, prod(space), groups, eps, *names, wide)
 
 
-def run(function: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+def run(function: Any, /, *args: Any, **kwargs: Any) -> Tensor | None:
     """The result of a call of one of PyTorch's norms, if it is ours to run."""
     call = formulas.FUNCTIONS[function](*args, **kwargs)
     if call is None or private.is_transformed() or (stated := _stated(function, call)) is None:
