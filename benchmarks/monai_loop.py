@@ -23,13 +23,15 @@ def main() -> None:
     ways: dict[str, Any] = {"eager": lambda model: model, "accelerate": accelerate}
     models = {name: side.model for name, side in build(job, list(ways), ways).items()}
     for kind, x in inputs.items():
-        steps = {name: Side(model, x, job).step for name, model in models.items()}
+        sides = {name: Side(model, x, job) for name, model in models.items()}
+        steps = {name: side.step for name, side in sides.items()}
         for step in steps.values():
             seconds(step, 5)
-        figures = race(steps, "wall")
-        eager, ours = (1e3 * figures[name]["wall"] for name in ways)
-        gain = figures["accelerate"]["wall gain"]
-        print(f"{kind}: eager {eager:.1f} ms, accelerate {ours:.1f} ms, {gain:.2f}x")
+        results = race(steps, "wall"), race({n: s.graph() for n, s in sides.items()}, "graph")
+        for way, figures in zip(("wall", "graph"), results, strict=True):
+            eager, ours = (1e3 * figures[name][way] for name in ways)
+            gain = figures["accelerate"][f"{way} gain"]
+            print(f"{kind}, {way}: eager {eager:.1f} ms, accelerate {ours:.1f} ms, {gain:.2f}x")
 
 
 if __name__ == "__main__":

@@ -40,7 +40,7 @@ def is_ours(x, *arguments, **options):
         ((2, 8, 1, 5, 6), (0, 0, 0, 0, 2, 0), "bfloat16"),
         ((3, 5, 7, 300), (0, 1, 0, 1), "float16"),
         ((2, 1, 40, 3), (4, 0), "float32"),
-        ((2, 4, 1, 1), (3, 2, 0, 5), "float32"),
+        ((3, 4, 1, 1), (3, 2, 0, 5), "float32"),
         ((1, 3, 2, 4, 8), (2, 2, 3, 1), "float64"),
     ],
 )
@@ -64,6 +64,7 @@ def test_every_value_keeps_its_bits(shape, pad, dtype, last):
         (torch.Tensor.requires_grad_, ((1, 1),)),
         (torch._neg_view, ((1, 1),)),
         (lambda x: x[0], ((1, 1),)),
+        (lambda x: x.view(1, 1, 2, -1), ((1, 1),)),
         (lambda x: x[..., 1:], ((1, 1),)),
         (lambda x: x.transpose(2, 3), ((1, 1),)),
         (lambda x: x[1:], ((1, 1),)),  # which is not aligned

@@ -24,6 +24,7 @@ from ..task import DTYPES, Tensor, dtype_name
 NAME = "its padding is written in one pass"
 
 _LEAST_BYTES = 2**25  # below it our call costs the host more than the GPU saves
+_FEWEST_ROWS = 16  # a thread of the copy walks down several
 _ORDERS = {4: torch.channels_last, 5: torch.channels_last_3d}
 _ZEROS = "None", "0", "0.0"  # and not -0.0
 
@@ -31,7 +32,7 @@ _known: Table[tuple[Cells, int], Plan] = Table(1024)
 
 
 def _cells(x: Tensor, pad: Any, order: torch.memory_format) -> Cells | None:
-    """None unless only the space axes grow."""
+    """None unless only the space axes grow, in a shape that suits the copy."""
     n, channels, *size = x.shape
     if not isinstance(pad, list | tuple) or len(pad) % 2 or len(pad) > 2 * len(size):
         return None
@@ -40,9 +41,11 @@ def _cells(x: Tensor, pad: Any, order: torch.memory_format) -> Cells | None:
     sides = [*pad, *[0] * (2 * len(size) - len(pad))]
     before, after = sides[-2::-2], sides[::-2]
     count, ones = tuple(map(sum, zip(before, size, after, strict=True))), (1,) * len(size)
-    if n * channels * prod(count) >= INDEX_LIMIT:
+    last = order != torch.contiguous_format
+    rows = n * (1 if last else channels) * prod(count[:-1])
+    if rows < _FEWEST_ROWS or n * channels * prod(count) >= INDEX_LIMIT:
         return None
-    plain = n, 1, channels, tuple(size), order != torch.contiguous_format
+    plain = n, 1, channels, tuple(size), last
     folded = ones, ones, tuple(before), count, channels
     return Cells(dtype_name(x.dtype), ALIGNMENT, *plain, *folded, planar=True)
 
